@@ -1,0 +1,1 @@
+"""Measures jax_ext beside its peers. Run `python build/build.py bench`."""

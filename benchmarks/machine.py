@@ -1,0 +1,53 @@
+"""Measures the limits of this machine: multiply-adds and memory bandwidth, on all its cores."""
+
+import concurrent.futures
+import functools
+import os
+import pathlib
+import platform
+import re
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxlib_ext import _cpu
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _best_rate(work: Callable[[int], int]) -> float:
+  """The most that `work(core)` gets done in a second when every core runs it."""
+  rates = []
+  with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+    for _ in range(15):
+      start = time.perf_counter()
+      done = sum(pool.map(work, range(CORES)))
+      rates.append(done / (time.perf_counter() - start))
+  return max(rates)
+
+
+@functools.cache
+def peak_flops() -> float:
+  return 2 * _best_rate(lambda _: _cpu.spin_multiply_adds(10_000_000))
+
+
+@functools.cache
+def read_bandwidth() -> float:
+  """Bytes a second, reading 1 GiB in order."""
+  parts = np.ones((CORES, 2**28 // CORES), np.int32)
+
+  def read(core: int) -> int:
+    parts[core].max()
+    return parts[core].nbytes
+
+  return _best_rate(read)
+
+
+def describe() -> str:
+  details = pathlib.Path("/proc/cpuinfo")
+  model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
+  return (
+    f"{model[1] if model else platform.machine()}, {CORES} cores, {_cpu.instruction_set()}; "
+    f"peak {peak_flops() / 1e9:.0f} GFLOP/s in float32, reads {read_bandwidth() / 1e9:.0f} GB/s"
+  )

@@ -1,0 +1,64 @@
+"""Times contenders in turn, after checking that they agree."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+OURS = "jax_ext"
+# Idle thread pools spin for a while, and would take the next contender's cores.
+_SETTLE_SECONDS = 0.06
+_TURN_SECONDS = 0.08
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+  run: Callable[[], Any]  # Does the work and waits for it.
+  # Brings what `run` returns to a list of arrays in our layout. It is not timed.
+  arrays: Callable[[Any], Sequence[Any]] = jax.tree.leaves
+
+
+def jitted(function: Callable[..., Any], *arguments: Any) -> Contender:
+  compiled, on_device = jax.jit(function), jax.device_put(arguments)
+  return Contender(lambda: jax.block_until_ready(compiled(*on_device)))
+
+
+def check_agreement(contenders: Mapping[str, Contender], tolerance: float) -> None:
+  """Holds each contender to the first, relative to each array's largest element."""
+  expected = None
+  for name, contender in contenders.items():
+    arrays = [np.asarray(array, np.float64) for array in contender.arrays(contender.run())]
+    expected = expected or arrays
+    for actual, wanted in zip(arrays, expected, strict=True):
+      bound = tolerance * np.abs(wanted).max()
+      np.testing.assert_allclose(actual, wanted, rtol=0, atol=bound, equal_nan=False, err_msg=name)
+
+
+def _turn(run: Callable[[], Any]) -> float:
+  time.sleep(_SETTLE_SECONDS)
+  times: list[float] = []
+  while sum(times) < _TURN_SECONDS or (len(times) < 3 and sum(times) < 5 * _TURN_SECONDS):
+    start = time.perf_counter()
+    run()
+    times.append(time.perf_counter() - start)
+  return statistics.median_low(times)
+
+
+def race(
+  contenders: Mapping[str, Contender], rounds: int, tolerance: float | None = 1e-4
+) -> dict[str, float]:
+  """Each contender's seconds for a call: the median over rounds of its median in a turn.
+
+  A tolerance of None is for contenders that compute different things.
+  """
+  if tolerance is None:
+    for contender in contenders.values():
+      contender.run()
+  else:
+    check_agreement(contenders, tolerance)
+  turns = [{name: _turn(each.run) for name, each in contenders.items()} for _ in range(rounds)]
+  return {name: statistics.median(turn[name] for turn in turns) for name in contenders}

@@ -1,0 +1,75 @@
+#!/usr/bin/env python3
+"""Sets up, builds, tests and runs jax_ext. Every command first installs what it needs in .venv."""
+
+import argparse
+import subprocess
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036
+  sys.exit(f"jax_ext needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+
+import environment
+import tools
+from environment import PYTHON, ROOT, run
+
+
+def setup(extras: list[str]) -> None:
+  """Builds the plugin in the checkout, for .venv/bin/python. Takes extras to install."""
+  environment.prepare(*extras)
+  print("Building the CPU plugin if it is out of date", flush=True)
+  run(PYTHON, "setup.py", "--quiet", "build_ext", "--inplace")
+  where = "import sysconfig; print(sysconfig.get_path('purelib'))"
+  packages = subprocess.check_output([PYTHON, "-c", where], text=True).strip()
+  (ROOT / packages / "jax_ext_checkout.pth").write_text(f"{ROOT}\n")
+
+
+def test(options: list[str]) -> None:
+  """Runs the test suites. Takes options for `bazel test`."""
+  environment.prepare("test")
+  if bazel := tools.find_bazel():
+    run(*bazel, "test", "//tests/...", *options, JAX_EXT_PYTHON=str(PYTHON))
+    return
+  print("Bazel is not available for this machine: running the same suites with pytest.")
+  if options:
+    sys.exit(f"These options need Bazel: {' '.join(options)}")
+  setup([])
+  run(PYTHON, "-m", "pytest", "--quiet", *sorted(ROOT.glob("tests/*_test.py")))
+
+
+def wheel(options: list[str]) -> None:
+  """Builds the wheel with Bazel, into dist/. Takes options for `bazel run`."""
+  environment.prepare()
+  if not (bazel := tools.find_bazel()):
+    sys.exit("Bazel is not available for this machine. `pip wheel .` builds a wheel without it.")
+  run(
+    *bazel, "run", *options, "//build:make_wheel", "--", ROOT / "dist", JAX_EXT_PYTHON=str(PYTHON)
+  )
+
+
+def demo(options: list[str]) -> None:
+  """Trains a small model with jax_ext and with jax.nn. Takes the demo's options."""
+  setup(["demo"])
+  run(PYTHON, "examples/demo.py", *options)
+
+
+def bench(options: list[str]) -> None:
+  """Times jax_ext beside its peers. Takes suite names and --rounds."""
+  setup(["peers"])
+  run(PYTHON, "-m", "benchmarks", *options, JAX_PLATFORMS="cpu")
+
+
+def main() -> None:
+  commands = {command.__name__: command for command in (demo, test, setup, wheel, bench)}
+  parser = argparse.ArgumentParser(
+    description=__doc__,
+    epilog="\n".join(f"{name:7}{command.__doc__}" for name, command in commands.items()),
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+  )
+  parser.add_argument("command", choices=commands)
+  parser.add_argument("options", nargs=argparse.REMAINDER)
+  arguments = parser.parse_args()
+  commands[arguments.command](arguments.options)
+
+
+if __name__ == "__main__":
+  main()

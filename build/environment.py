@@ -1,0 +1,45 @@
+"""Makes the checkout's virtual environment and installs packages into it."""
+
+import os
+import pathlib
+import subprocess
+import tomllib
+import venv
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+
+
+def run(*command: str | os.PathLike[str], **variables: str) -> None:
+  """Runs a command in the checkout; its failure ends the program with the same status."""
+  status = subprocess.call(command, cwd=ROOT, env={**os.environ, **variables})
+  if status:
+    raise SystemExit(status)
+
+
+def install(*requirements: str) -> None:
+  """Installs whichever requirements this environment has not been given before."""
+  record = VENV / "installed-requirements.txt"
+  if not (VENV / "bin" / "pip").exists():
+    print(f"Creating {VENV}", flush=True)
+    venv.create(VENV, with_pip=True, symlinks=True)
+  installed = record.read_text().splitlines() if record.exists() else []
+  missing = [requirement for requirement in requirements if requirement not in installed]
+  if missing:
+    print("Installing", ", ".join(missing), flush=True)
+    run(PYTHON, "-m", "pip", "install", "--quiet", *missing)
+    record.write_text("\n".join(installed + missing))
+
+
+def prepare(*extras: str) -> None:
+  """Installs what building and running need, and the named extras of pyproject.toml."""
+  description = tomllib.loads((ROOT / "pyproject.toml").read_text())
+  project = description["project"]
+  if unknown := set(extras) - set(known := project["optional-dependencies"]):
+    raise SystemExit(f"Expected extras among {', '.join(known)}, got {', '.join(unknown)}.")
+  install(
+    *description["build-system"]["requires"],
+    *project["dependencies"],
+    *(name for extra in extras for name in known[extra]),
+  )

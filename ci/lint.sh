@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Checks format, style and types. With --fix, it rewrites what it can.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+buildifier=$(cd build && python3 -c '
+import contextlib, sys, environment, tools
+with contextlib.redirect_stdout(sys.stderr):
+  environment.prepare("lint")
+  folder = tools.install_program("buildifier", "buildifier")
+print(folder / "bin" / "buildifier" if folder else "buildifier")')
+tracked() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
+native() { tracked '*.cc' '*.h' | xargs -0 .venv/bin/clang-format "$@"; }
+starlark() { tracked '*.bazel' '*.bzl' '*WORKSPACE' | xargs -0 "$buildifier" "$@"; }
+
+if [[ ${1:-} == --fix ]]; then
+  .venv/bin/ruff format --quiet
+  .venv/bin/ruff check --quiet --fix-only
+  native -i
+  starlark -mode=fix -lint=fix
+fi
+.venv/bin/ruff format --check
+.venv/bin/ruff check
+.venv/bin/mypy
+native --dry-run --Werror
+starlark -mode=check -lint=warn

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# The tests that need PyTorch or a model from the hub, and one run of each example.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+python3 build/build.py setup test examples peers
+.venv/bin/python -m pytest --quiet tests/peers
+.venv/bin/python examples/gpt2.py "The library opened" --tokens 5
+python3 build/build.py demo --steps 5

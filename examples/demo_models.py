@@ -1,0 +1,61 @@
+"""The demo's small language models. Each reads bytes and gives the next byte's logits."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+BYTES = 256
+
+
+def _matrices(key: jax.Array, **shapes: tuple[int, int]) -> dict[str, jax.Array]:
+  keys = jax.random.split(key, len(shapes))
+  return {
+    name: jax.random.normal(key, shape) * shape[0] ** -0.5
+    for key, (name, shape) in zip(keys, shapes.items(), strict=True)
+  }
+
+
+def _normalise(x: jax.Array) -> jax.Array:
+  return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def _rotate(x: jax.Array) -> jax.Array:
+  """Rotary position embedding."""
+  half = x.shape[-1] // 2
+  angle = jnp.arange(x.shape[1])[:, None, None] * 500.0 ** (-jnp.arange(half) / half)
+  cos, sin, first, second = jnp.cos(angle), jnp.sin(angle), x[..., :half], x[..., half:]
+  return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+  attention: Callable[..., jax.Array]
+  batch: int = 2
+  length: int = 1024
+  width: int = 64
+  heads: int = 2
+  layers: int = 2
+
+  def init(self, key: jax.Array) -> Any:
+    width = self.width
+    outer, *keys = jax.random.split(key, 1 + self.layers)
+    square = dict.fromkeys(("query", "key", "value", "mix"), (width, width))
+    layers = [
+      _matrices(key, **square, up=(width, 2 * width), down=(2 * width, width)) for key in keys
+    ]
+    return {**_matrices(outer, embed=(BYTES, width), read=(width, BYTES)), "layers": layers}
+
+  def __call__(self, weights: Any, tokens: jax.Array) -> jax.Array:
+    x = weights["embed"][tokens] * BYTES**0.5
+    for layer in weights["layers"]:
+      query, key, value = (
+        (_normalise(x) @ layer[name]).reshape(*tokens.shape, self.heads, -1)
+        for name in ("query", "key", "value")
+      )
+      mixed = self.attention(_rotate(query), _rotate(key), value, is_causal=True)
+      x += mixed.reshape(x.shape) @ layer["mix"]
+      x += jnp.maximum(_normalise(x) @ layer["up"], 0) @ layer["down"]
+    return _normalise(x) @ weights["read"]

@@ -1,0 +1,4 @@
+"""`jax.nn` with fused kernels and right answers at the edges."""
+
+from jax_ext import nn as nn
+from jax_ext.version import __version__ as __version__

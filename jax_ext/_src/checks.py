@@ -1,0 +1,99 @@
+"""Checks of arguments. Each error names the argument, what was expected and what came."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MAX = int(np.iinfo(np.int32).max)
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+  if isinstance(value, jax.Array):
+    return value
+  try:
+    return jnp.asarray(value)
+  except (TypeError, ValueError) as error:
+    raise TypeError(f"{name}: expected an array, got {type(value).__name__}") from error
+
+
+def floating_array(name: str, value: Any) -> jax.Array:
+  array = as_array(name, value)
+  if not jnp.issubdtype(array.dtype, jnp.floating):
+    raise ValueError(f"{name}: expected a floating-point array, got {array.dtype}")
+  return array
+
+
+def boolean_array(name: str, value: Any) -> jax.Array:
+  array = as_array(name, value)
+  if array.dtype != bool:
+    raise ValueError(f"{name}: expected a boolean array, got {array.dtype}")
+  return array
+
+
+def has_shape(name: str, array: Any, expected: Sequence[int], meaning: str) -> None:
+  if tuple(array.shape) != tuple(expected):
+    raise ValueError(f"{name}: expected shape {tuple(expected)} ({meaning}), got {array.shape}")
+
+
+def broadcasts_to(name: str, array: Any, target: Sequence[int], meaning: str) -> None:
+  sizes = zip(reversed(array.shape), reversed(target), strict=False)
+  if array.ndim > len(target) or any(size != 1 and size != full for size, full in sizes):
+    raise ValueError(
+      f"{name}: expected a shape that broadcasts to {tuple(target)} ({meaning}), got {array.shape}"
+    )
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+  """A static integer of any kind, as a Python int."""
+  try:
+    if isinstance(value, (bool, np.bool_)):
+      raise TypeError
+    number = operator.index(value)
+  except TypeError:
+    raise TypeError(f"{name}: expected an integer, got {value!r}") from None
+  if number < minimum:
+    raise ValueError(f"{name}: expected at least {minimum}, got {number}")
+  return number
+
+
+def flag(name: str, value: Any) -> bool:
+  if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or isinstance(value, str):
+    raise TypeError(f"{name}: expected a static True or False, got {value!r}")
+  return bool(value)
+
+
+def integer_array(name: str, value: Any) -> jax.Array | np.ndarray:
+  """Integers, left on the host if that is where they are, so that their values can be read."""
+  on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+  array = as_array(name, value) if on_device else np.asarray(value)
+  if array.size == 0:
+    return array.astype(np.int32)  # An empty list has no type of its own.
+  if not jnp.issubdtype(array.dtype, jnp.integer):
+    raise ValueError(f"{name}: expected integers, got {array.dtype}")
+  return array
+
+
+def saturating_int32(array: jax.Array | np.ndarray) -> jax.Array:
+  if array.dtype != np.int32 and array.dtype.itemsize >= 4:
+    array = array.clip(max(np.iinfo(array.dtype).min, -INT32_MAX), INT32_MAX)
+  return as_array("array", array.astype(np.int32))
+
+
+def lengths(name: str, value: Any, limit: int) -> jax.Array:
+  """Lengths as int32. Host values must lie in 0..limit; back ends clamp those on a device."""
+  array = integer_array(name, value)
+  if isinstance(array, np.ndarray) and array.size:
+    low, high = int(array.min()), int(array.max())
+    if low < 0 or (isinstance(limit, int) and high > limit):
+      raise ValueError(f"{name}: expected values from 0 to {limit}, got {low if low < 0 else high}")
+  return saturating_int32(array)
+
+
+def implementation(value: Any) -> str | None:
+  if value is not None and not isinstance(value, str):
+    raise TypeError(f"implementation: expected a name or None, got {value!r}")
+  return value

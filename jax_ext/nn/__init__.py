@@ -1,0 +1,3 @@
+"""Neural network functions, as in `jax.nn`."""
+
+from jax_ext._src.attention.api import dot_product_attention as dot_product_attention

@@ -1,0 +1,29 @@
+"""How the native code is compiled. Bazel loads this file and setup.py runs it as Python."""
+
+# Contraction is off because a backward pass must recompute the forward's logits bit for bit:
+# kernels ask for each fused multiply-add by name.
+COMMON_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-Wall",
+]
+
+# Each *.simd.cc file is compiled once for every instruction set of the machine's architecture.
+INSTRUCTION_SETS = {
+    "baseline": {"architecture": "any", "flags": []},
+    "avx2": {"architecture": "x86_64", "flags": ["-mavx2", "-mfma", "-mf16c"]},
+    "avx512": {
+        "architecture": "x86_64",
+        "flags": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
+    },
+    "neon": {"architecture": "aarch64", "flags": []},
+}
+
+def simd_flags(name):
+    """The flags, besides the common ones, that build the kernels for one instruction set."""
+    macros = ["-DJAX_EXT_ISA=" + name, "-DJAX_EXT_ISA_" + name.upper()]
+    return INSTRUCTION_SETS[name]["flags"] + macros

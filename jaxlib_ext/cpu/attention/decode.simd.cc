@@ -1,0 +1,179 @@
+// The forward pass for few queries, which is bound by memory. A panel holds the rows of several
+// key heads, so that keys are read in the order in which they are stored, and long ranges of keys
+// are split between tasks and merged.
+#include "jaxlib_ext/cpu/attention/kernels.h"
+#include "jaxlib_ext/cpu/attention/logits.h"
+#include "jaxlib_ext/cpu/attention/softmax.h"
+#include "jaxlib_ext/cpu/attention/staging.h"
+#include "jaxlib_ext/cpu/simd/storage.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+namespace {
+
+constexpr int64_t kStreamTile = 16;  // Each of a tile's keys is a stream for the prefetcher.
+constexpr int64_t kMinSplitKeys = 256;
+constexpr int64_t kEnoughTasks = 128;  // Not the thread count: splitting changes the rounding.
+
+// A panel's result over some of the keys.
+template <class T>
+struct Partial {
+  Partial(Arena& arena, const AttentionProblem& p)
+      : softmax(arena.Take<Softmax<T>>(1)),
+        stride(Padded<T>(p.value_width)),
+        sums(arena.Take<T>(Min(kPanelWidth<T>, p.queries * p.heads), stride)) {}
+
+  void ScaleRow(int64_t row, T factor) const {
+    if (factor == 1) return;
+    for (T* sum = sums + row * stride; sum < sums + (row + 1) * stride; sum += kLanes<T>) {
+      Store(sum, Load(sum) * factor);
+    }
+  }
+
+  void Merge(const AttentionProblem& p, const Panel<T>& panel, const Partial& other) const {
+    softmax->Merge(p, panel, *other.softmax);
+    for (int64_t row = 0; row < panel.rows; ++row) {
+      const T ours = softmax->rescale[row], theirs = other.softmax->rescale[row];
+      for (int64_t i = row * stride; i < (row + 1) * stride; i += kLanes<T>) {
+        Store(sums + i, Load(sums + i) * ours + Load(other.sums + i) * theirs);
+      }
+    }
+  }
+
+  void Finish(const AttentionProblem& p, const Panel<T>& panel) const {
+    softmax->Finish(p, panel);
+    for (int64_t row = 0; row < panel.rows; ++row) ScaleRow(row, 1 / softmax->rescale[row]);
+    char* starts[kPanelWidth<T>];
+    Pack<T>::CopyBack({sums, stride}, panel.QueryRows(p, p.output, p.value_width, starts),
+                      Update::kOverwrite);
+  }
+
+  Softmax<T>* softmax;
+  int64_t stride;
+  T* sums;  // [row][column]
+};
+
+template <class T>
+class Stream {
+ public:
+  Stream(Arena& arena, const AttentionProblem& p)
+      : p_(p),
+        head_rows_(p.queries * p.group),
+        stride_(Padded<T>(p.width)),
+        queries_(arena.Take<T>(kWidth, stride_)),
+        keys_(arena.Take<T>(kStreamTile, stride_)),
+        logits_(arena.Take<T>(kStreamTile, kWidth)),
+        spare_(arena.Take<T>(kStreamTile, kWidth)),
+        values_(arena, kStreamTile, p.value_width) {}
+
+  void Run(const Panel<T>& panel, KeyRange keys, const Partial<T>& result) {
+    result.softmax->Reset();
+    Fill(result.sums, panel.rows * result.stride, T{0});
+    Fill(logits_, kStreamTile * kWidth, T{0});  // The products leave the unused lanes alone.
+    char* starts[kWidth];
+    Pack<T>::Copy(panel.QueryRows(p_, p_.query, p_.width, starts), {queries_, stride_}, p_.scale);
+    const Slice key = p_.key.Select(p_.batch, panel.example);
+    const Slice value = p_.value.Select(p_.batch, panel.example);
+    EachTile(keys, kStreamTile, [&](KeyRange range) {
+      const Tile<T> tile(p_, panel, range);
+      if (tile.keys().empty()) return;
+      const int64_t count = tile.keys().size();
+      for (int64_t row = 0; row < panel.rows; row += head_rows_) {
+        Score(row, KeyRows(key, panel.head[row] / p_.group, tile.keys(), p_.width));
+      }
+      tile.Finish(logits_, spare_);
+      if (tile.MayExclude()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
+      result.softmax->Update(p_, panel.vectors, count, logits_);
+      for (int64_t row = 0; row < panel.rows; ++row) {
+        result.ScaleRow(row, result.softmax->rescale[row]);
+      }
+      for (int64_t row = 0; row < panel.rows; row += head_rows_) {
+        Sum(row, tile, KeyRows(value, panel.head[row] / p_.group, tile.keys(), p_.value_width),
+            result);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kWidth = kPanelWidth<T>;
+
+  static bool UsableInPlace(const StoredRows& rows) {
+    return rows.type == kTypeOf<T> && rows.width % kLanes<T> == 0;
+  }
+  static Rows<const T> InPlace(const StoredRows& rows) {
+    return {reinterpret_cast<const T*>(rows.first), rows.stride_bytes / int64_t{sizeof(T)}};
+  }
+
+  void Score(int64_t row, StoredRows stored) const {
+    Rows<const T> keys = InPlace(stored);
+    if (!UsableInPlace(stored)) {
+      Pack<T>::Copy(stored, {keys_, stride_});
+      keys = {keys_, stride_};
+    }
+    MultiplyTransposed<T>(head_rows_, stored.count, stride_ / kLanes<T>,
+                          {queries_ + row * stride_, stride_}, keys, logits_ + row, 1, kWidth);
+  }
+
+  void Sum(int64_t row, const Tile<T>& tile, StoredRows stored, const Partial<T>& result) {
+    const int64_t first = tile.keys().begin;
+    Rows<const T> values = InPlace(stored);
+    if (tile.MayExclude() || !UsableInPlace(stored)) {
+      values_.Read(stored, first);
+      values = {tile.MayExclude() ? values_.Finite(first) : values_.Exact(first), values_.stride()};
+    }
+    T* sums = result.sums + row * result.stride;
+    Multiply<T>(head_rows_, result.stride / kLanes<T>, stored.count, {logits_ + row, 1, kWidth},
+                values, {sums, result.stride}, Update::kAdd);
+    if (tile.MayExclude() && !values_.finite()) {
+      values_.AddLeftOut(tile.keys(), head_rows_, spare_ + row, sums, result.stride, 1);
+    }
+  }
+
+  const AttentionProblem& p_;
+  int64_t head_rows_, stride_;
+  T *queries_, *keys_, *logits_, *spare_;
+  Staged<T> values_;
+};
+
+}  // namespace
+
+template <class T>
+void AttendFewRows(const AttentionProblem& p, const Team& team) {
+  const int64_t head_rows = p.queries * p.group, rows = head_rows * p.key_heads;
+  const int64_t panels_each = CeilDiv(p.key_heads, kPanelWidth<T> / head_rows);
+  const int64_t panel_rows = CeilDiv(p.key_heads, panels_each) * head_rows;
+  const int64_t panels = p.batch.size * panels_each;
+  const int64_t splits = Clamp(p.keys / kMinSplitKeys, 1, CeilDiv(kEnoughTasks, panels));
+  const int workers = team.WorkersFor(ForwardWork(p), panels * splits);
+  const Workspaces<Stream<T>, AttentionProblem> streams(workers, p);
+  const Workspaces<Partial<T>, AttentionProblem> partials(splits > 1 ? panels * splits : workers,
+                                                          p);
+
+  team.Run(workers, splits > 1 ? 2 : 1, panels * splits,
+           [&](int worker, int64_t phase, int64_t task) {
+             const int64_t split = task / panels, index = task % panels;
+             if (phase == 1 && split > 0) return;
+             const int64_t first_row = index % panels_each * panel_rows;
+             Panel<T> panel;
+             panel.Assign(p, index / panels_each, first_row, Min(panel_rows, rows - first_row));
+             // Only the keys that are seen are split, so that the cost follows their number.
+             const KeyRange seen = panel.seen_by_any;
+             const int64_t used = Clamp(seen.size() / kMinSplitKeys, 1, splits);
+             if (split >= used) return;
+             const Partial<T> result = partials[splits > 1 ? task : worker];
+             if (phase == 0) {
+               const int64_t share = RoundUp(CeilDiv(seen.size(), used), kStreamTile);
+               const int64_t begin = seen.begin + split * share;
+               streams[worker].Run(panel, seen.Within({begin, begin + share}), result);
+               if (splits > 1) return;
+             }
+             for (int64_t other = 1; other < used; ++other) {
+               result.Merge(p, panel, partials[other * panels + index]);
+             }
+             result.Finish(p, panel);
+           });
+}
+
+template void AttendFewRows<float>(const AttentionProblem&, const Team&);
+template void AttendFewRows<double>(const AttentionProblem&, const Team&);
+
+}  // namespace jax_ext::JAX_EXT_ISA

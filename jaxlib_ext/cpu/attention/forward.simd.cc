@@ -1,0 +1,150 @@
+// The forward pass. A task takes a block of one key head's query rows through all the keys that
+// they see, and reads each tile of keys once for all of the block's panels.
+#include "jaxlib_ext/cpu/attention/kernels.h"
+#include "jaxlib_ext/cpu/attention/logits.h"
+#include "jaxlib_ext/cpu/attention/softmax.h"
+#include "jaxlib_ext/cpu/attention/staging.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+namespace {
+
+// A block's queries and sums stay in the second-level cache.
+constexpr int64_t kBlockBytes = 256 << 10;
+constexpr int64_t kTasksPerWorker = 6;
+
+struct BlockShape {
+  const AttentionProblem& problem;
+  int64_t panels;
+};
+
+template <class T>
+class Block {
+ public:
+  Block(Arena& arena, const BlockShape& shape)
+      : p_(shape.problem),
+        states_(arena.Take<State>(shape.panels)),
+        queries_(arena.Take<T>(shape.panels * kWidth, p_.width)),
+        sums_(arena.Take<T>(shape.panels * kWidth, p_.value_width)),
+        logits_(arena.Take<T>(kKeyTile, kWidth)),
+        spare_(arena.Take<T>(kKeyTile, kWidth)),
+        keys_(arena.Take<T>(kKeyTile, Padded<T>(p_.width))),
+        values_(arena, kKeyTile, p_.value_width) {}
+
+  void Run(int64_t example, int64_t key_head, int64_t first_row, int64_t rows) {
+    int64_t panels = 0;
+    KeyRange seen{0, 0};
+    EachPanel<T>(rows, [&](int64_t first, int64_t count) {
+      State& state = states_[panels];
+      state.queries = queries_ + panels * kWidth * p_.width;
+      state.sums = sums_ + panels * kWidth * p_.value_width;
+      state.panel.Assign(p_, example, first_row + first, count);
+      Start(state);
+      seen = seen.Spanning(state.panel.seen_by_any);
+      ++panels;
+    });
+    const Slice key = p_.key.Select(p_.batch, example), value = p_.value.Select(p_.batch, example);
+    EachTile(seen, kKeyTile, [&](KeyRange range) {
+      bool staged = false;
+      for (State* state = states_; state < states_ + panels; ++state) {
+        const Tile<T> tile(p_, state->panel, range);
+        if (tile.keys().empty()) continue;
+        if (!staged) {
+          Pack<T>::Copy(KeyRows(key, key_head, range, p_.width), {keys_, Padded<T>(p_.width)});
+          values_.Read(KeyRows(value, key_head, range, p_.value_width), range.begin);
+          staged = true;
+        }
+        Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Padded<T>(p_.width));
+      }
+    });
+    for (State* state = states_; state < states_ + panels; ++state) Finish(*state);
+  }
+
+ private:
+  static constexpr int kWidth = kPanelWidth<T>;
+
+  struct State {
+    Softmax<T> softmax;
+    Panel<T> panel;
+    T *queries, *sums;  // [column][lane]
+    bool started;
+  };
+
+  void Start(State& state) const {
+    state.softmax.Reset();
+    state.started = false;
+    if (state.panel.seen_by_any.empty()) return;
+    char* starts[kWidth];
+    Pack<T>::Transposed(state.panel.QueryRows(p_, p_.query, p_.width, starts),
+                        {state.queries, kWidth}, p_.scale);
+  }
+
+  void Attend(State& state, const Tile<T>& tile, const T* keys) const {
+    const int64_t count = tile.keys().size(), vectors = state.panel.vectors;
+    Multiply<T>(count, vectors, p_.width, {keys, Padded<T>(p_.width), 1}, {state.queries, kWidth},
+                {logits_, kWidth}, Update::kOverwrite);
+    tile.Finish(logits_, spare_);
+    if (!values_.finite()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
+    state.softmax.Update(p_, vectors, count, logits_);
+    Multiply<T>(p_.value_width, vectors, count,
+                {values_.Finite(tile.keys().begin), 1, values_.stride()}, {logits_, kWidth},
+                {state.sums, kWidth}, state.started ? Update::kAdd : Update::kOverwrite,
+                state.softmax.rescale);
+    if (!values_.finite()) {
+      values_.AddLeftOut(tile.keys(), state.panel.rows, spare_, state.sums, 1, kWidth);
+    }
+    state.started = true;
+  }
+
+  void Finish(State& state) const {
+    state.softmax.Finish(p_, state.panel);
+    const int64_t columns = p_.value_width;
+    if (!state.started) Fill(state.sums, columns * kWidth, T{0});
+    state.panel.EachVector([&](int64_t lane) {
+      const Vector<T> factor = 1 / Load(state.softmax.rescale + lane);
+      T* sum = state.sums + lane;
+      for (int64_t column = 0; column < columns; ++column, sum += kWidth) {
+        Store(sum, Load(sum) * factor);
+      }
+    });
+    char* starts[kWidth];
+    Pack<T>::TransposedBack({state.sums, kWidth},
+                            state.panel.QueryRows(p_, p_.output, columns, starts),
+                            Update::kOverwrite);
+  }
+
+  const AttentionProblem& p_;
+  State* states_;
+  T *queries_, *sums_, *logits_, *spare_, *keys_;
+  Staged<T> values_;
+};
+
+}  // namespace
+
+template <class T>
+void AttendForward(const AttentionProblem& p, const Team& team) {
+  const int64_t rows = p.queries * p.group, heads = p.batch.size * p.key_heads;
+  // The backward pass must meet the same logits, and the other kernel sums in another order.
+  if (rows < kLanes<T> && !p.row_max) return AttendFewRows<T>(p, team);
+
+  const int64_t panels = CeilDiv(rows, kPanelWidth<T>);
+  const int workers = team.WorkersFor(ForwardWork(p), heads * panels);
+  const int64_t panel_bytes = (p.width + p.value_width + 1) * kPanelWidth<T> * sizeof(T);
+  const int64_t blocks_to_fit = CeilDiv(panels, Max(1, kBlockBytes / panel_bytes));
+  const int64_t blocks_to_share = workers > 1 ? CeilDiv(kTasksPerWorker * workers, heads) : 1;
+  const BlockShape shape{p, CeilDiv(panels, Min(panels, Max(blocks_to_fit, blocks_to_share)))};
+  const int64_t block_rows = shape.panels * kPanelWidth<T>, blocks = CeilDiv(rows, block_rows);
+
+  const Workspaces<Block<T>, BlockShape> workspaces(workers, shape);
+  team.Run(workers, 1, heads * blocks, [&](int worker, int64_t, int64_t task) {
+    // Later rows see more keys under a causal mask, and long tasks should start first.
+    const int64_t first = (blocks - 1 - task % blocks) * block_rows, head = task / blocks;
+    const int64_t key_head = head % p.key_heads;
+    workspaces[worker].Run(head / p.key_heads, key_head, key_head * rows + first,
+                           Min(block_rows, rows - first));
+  });
+}
+
+template void AttendForward<float>(const AttentionProblem&, const Team&);
+template void AttendForward<double>(const AttentionProblem&, const Team&);
+
+}  // namespace jax_ext::JAX_EXT_ISA

@@ -1,0 +1,123 @@
+#include "jaxlib_ext/cpu/attention/operations.h"
+
+#include <cmath>
+
+#include "jaxlib_ext/cpu/attention/problem.h"
+#include "jaxlib_ext/cpu/instruction_set.h"
+
+namespace jax_ext {
+namespace {
+
+// Wider than any sequence, and small enough to add to a position.
+constexpr int64_t kNoWindow = int64_t{1} << 60;
+
+int64_t ReadWindow(const Call& call, const char* name) {
+  const int64_t window = call.Attribute<int64_t>(name, kNoWindow);
+  Check(window >= 0, "left_window, right_window: expected values of at least 0");
+  return Min(window, kNoWindow);
+}
+
+// Reads what both passes share.
+AttentionProblem ReadProblem(Call& call, Tensor output) {
+  AttentionProblem p{};
+  p.output = output;
+  p.query = call.Operand("query");
+  p.key = call.Operand("key");
+  p.value = call.Operand("value");
+  p.bias = call.OptionalOperand("bias");
+  p.mask = call.OptionalOperand("mask");
+  p.query_lengths = call.OptionalOperand("query_lengths");
+  p.key_lengths = call.OptionalOperand("key_lengths");
+  p.left_windows = call.OptionalOperand("left_windows");
+  p.right_windows = call.OptionalOperand("right_windows");
+
+  p.batch = call.LeadingAxes(output.rank - 3);
+  CheckRank(p.key, output.rank);
+  const int64_t* output_dims = output.dims + p.batch.rank;
+  const int64_t* key_dims = p.key.dims + p.batch.rank;
+  p.queries = output_dims[0], p.heads = output_dims[1], p.value_width = output_dims[2];
+  p.keys = key_dims[0], p.key_heads = key_dims[1], p.width = key_dims[2];
+  p.group = p.key_heads ? p.heads / p.key_heads : 0;
+  Check(p.group * p.key_heads == p.heads, "query: expected a multiple of the key's heads");
+
+  CheckShape(p.query, p.batch, {p.queries, p.heads, p.width}, Broadcast::kBatchAxes);
+  CheckShape(p.key, p.batch, {p.keys, p.key_heads, p.width}, Broadcast::kBatchAxes);
+  CheckShape(p.value, p.batch, {p.keys, p.key_heads, p.value_width}, Broadcast::kBatchAxes);
+  for (const Tensor& pairwise : {p.bias, p.mask}) {
+    CheckShape(pairwise, p.batch, {p.heads, p.queries, p.keys}, Broadcast::kAllAxes);
+  }
+  for (const Tensor& per_example :
+       {p.query_lengths, p.key_lengths, p.left_windows, p.right_windows}) {
+    CheckShape(per_example, p.batch, {}, Broadcast::kBatchAxes);
+    CheckType(per_example, {Type::kInt32});
+  }
+  p.compute = p.query.type == Type::kFloat64 ? Type::kFloat64 : Type::kFloat32;
+  for (const Tensor& floating : {p.query, p.key, p.value, p.bias, output}) {
+    CheckFloating(floating, p.compute);
+  }
+  CheckType(p.mask, {Type::kBool});
+
+  p.left_window = ReadWindow(call, "left_window");
+  p.right_window = ReadWindow(call, "right_window");
+  p.scale = call.Attribute<double>("scale");
+  p.gain = call.Attribute<double>("gain", 1.0);
+  Check(std::isfinite(p.scale), "scale: expected a finite value");
+  Check(std::isfinite(p.gain) && p.gain >= 1, "gain: expected a finite value of at least 1");
+  return p;
+}
+
+void CheckPerRow(const AttentionProblem& p, std::initializer_list<Tensor> tensors,
+                 Broadcast broadcast) {
+  for (const Tensor& tensor : tensors) {
+    CheckShape(tensor, p.batch, {p.queries, p.heads}, broadcast);
+    CheckType(tensor, {p.compute});
+  }
+}
+
+// A gradient has its operand's trailing axes, and is summed over batch axes where it has size 1.
+Tensor ReadGradient(Call& call, const char* name, const Tensor& operand,
+                    const AttentionProblem& p) {
+  const Tensor gradient = call.OptionalResult(name);
+  if (!gradient) return gradient;
+  Check(static_cast<bool>(operand), "a gradient was asked for an operand that the call lacks");
+  const int64_t* dims = operand.dims + p.batch.rank;
+  CheckShape(gradient, p.batch, {dims[0], dims[1], dims[2]}, Broadcast::kBatchAxes);
+  CheckType(gradient, {p.compute});
+  return gradient;
+}
+
+}  // namespace
+
+void AttentionForward(Call& call, const Team& team) {
+  AttentionProblem p = ReadProblem(call, call.Result("output"));
+  CheckShape(p.output, p.batch, {p.queries, p.heads, p.value_width}, Broadcast::kNone);
+  p.log_sum_exp = call.OptionalResult("log_sum_exp");
+  p.row_max = call.OptionalResult("row_max");
+  p.row_sum = call.OptionalResult("row_sum");
+  CheckPerRow(p, {p.log_sum_exp, p.row_max, p.row_sum}, Broadcast::kNone);
+  call.CheckAllTaken();
+  for (const Tensor& result : {p.output, p.log_sum_exp, p.row_max, p.row_sum}) {
+    if (result.Elements() > 0) return SelectedKernels(p.compute).attention_forward(p, team);
+  }
+}
+
+void AttentionBackward(Call& call, const Team& team) {
+  AttentionProblem p = ReadProblem(call, call.Operand("output"));
+  p.d_output = call.Operand("d_output");
+  for (const Tensor& tensor : {p.output, p.d_output}) {
+    CheckShape(tensor, p.batch, {p.queries, p.heads, p.value_width}, Broadcast::kBatchAxes);
+  }
+  CheckFloating(p.d_output, p.compute);
+  p.row_max = call.Operand("row_max");
+  p.row_sum = call.Operand("row_sum");
+  p.d_log_sum_exp = call.OptionalOperand("d_log_sum_exp");
+  CheckPerRow(p, {p.row_max, p.row_sum, p.d_log_sum_exp}, Broadcast::kBatchAxes);
+  p.d_query = ReadGradient(call, "d_query", p.query, p);
+  p.d_key = ReadGradient(call, "d_key", p.key, p);
+  p.d_value = ReadGradient(call, "d_value", p.value, p);
+  p.d_bias = ReadGradient(call, "d_bias", p.bias, p);
+  call.CheckAllTaken();
+  SelectedKernels(p.compute).attention_backward(p, team);
+}
+
+}  // namespace jax_ext

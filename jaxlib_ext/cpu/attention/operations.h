@@ -1,0 +1,11 @@
+// Attention's entry points: they check a call's buffers and run the selected kernels.
+#pragma once
+
+#include "jaxlib_ext/cpu/call.h"
+
+namespace jax_ext {
+
+void AttentionForward(Call& call, const Team& team);
+void AttentionBackward(Call& call, const Team& team);
+
+}  // namespace jax_ext

@@ -1,0 +1,40 @@
+// One attention call, after its buffers have been checked.
+#pragma once
+
+#include "jaxlib_ext/cpu/tensor.h"
+
+namespace jax_ext {
+
+// Shapes are given after the batch axes. T: queries, S: keys, N: heads, K: key heads.
+struct AttentionProblem {
+  Batch batch;
+  int64_t queries, keys, heads, key_heads, width, value_width;
+  int64_t group;  // Query heads for each key head.
+  Type compute;
+
+  Tensor query;                       // (T, N, width)
+  Tensor key;                         // (S, K, width)
+  Tensor value;                       // (S, K, value_width)
+  Tensor bias, mask;                  // Optional; broadcast to (N, T, S).
+  Tensor query_lengths, key_lengths;  // Optional; ().
+
+  // How many keys a query sees on each side of its own position.
+  int64_t left_window, right_window;
+  Tensor left_windows, right_windows;  // Optional; (). Further limits, known only at run time.
+  // The logit is gain * (scale * query . key + bias / gain). The gain is a power of two that is
+  // applied only to differences of logits, so that a huge scale cannot overflow them.
+  double scale, gain;
+
+  Tensor output;       // (T, N, value_width)
+  Tensor log_sum_exp;  // Optional; (T, N).
+  // (T, N). Kept apart for the backward pass: adding a log to a huge maximum would lose it.
+  Tensor row_max, row_sum;
+
+  // The backward pass only. All but the first are optional.
+  Tensor d_output, d_log_sum_exp, d_query, d_key, d_value, d_bias;
+};
+
+// An estimate of the forward pass's multiply-adds, for choosing how many threads to use.
+double ForwardWork(const AttentionProblem& problem);
+
+}  // namespace jax_ext

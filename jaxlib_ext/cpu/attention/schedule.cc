@@ -1,0 +1,167 @@
+#include "jaxlib_ext/cpu/attention/schedule.h"
+
+#include <cstring>
+
+#include "jaxlib_ext/cpu/scratch.h"
+
+namespace jax_ext {
+namespace {
+
+// A chunk's keys, values and their gradients stay in the second-level cache.
+constexpr int64_t kChunkBytes = 512 << 10;
+constexpr int64_t kChunkMultiple = 64, kMaxChunk = 512;
+constexpr int64_t kEnoughTasks = 16;
+constexpr int64_t kMaxLaneBytes = 16 << 20;
+
+constexpr Tensor AttentionGradients::* kGradients[] = {
+    &AttentionGradients::query, &AttentionGradients::key, &AttentionGradients::value,
+    &AttentionGradients::bias};
+
+AttentionGradients GradientsOf(const AttentionProblem& p) {
+  return {p.d_query, p.d_key, p.d_value, p.d_bias};
+}
+
+int64_t EvenChunk(int64_t length, int64_t limit) {
+  length = Max(length, 1);
+  return RoundUp(CeilDiv(length, CeilDiv(length, limit)), kChunkMultiple);
+}
+
+template <class T>
+void AddTo(char* total, const char* part, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) {
+    reinterpret_cast<T*>(total)[i] += reinterpret_cast<const T*>(part)[i];
+  }
+}
+
+}  // namespace
+
+// The axes are those of the batch and then the key heads.
+int64_t BackwardSchedule::AxisSize(int axis) const {
+  return axis < p_.batch.rank ? p_.batch.dims[axis] : p_.key_heads;
+}
+
+bool BackwardSchedule::Broadcasts(const Tensor& gradient, int axis) const {
+  if (!gradient || AxisSize(axis) == 1) return false;
+  const bool has_axis = axis < p_.batch.rank || gradient.name == p_.d_bias.name;
+  return has_axis && gradient.dims[axis] == 1;
+}
+
+bool BackwardSchedule::IsShared(int axis) const {
+  const AttentionGradients gradients = GradientsOf(p_);
+  for (auto member : kGradients) {
+    if (Broadcasts(gradients.*member, axis)) return true;
+  }
+  return false;
+}
+
+bool BackwardSchedule::IsShared(const Tensor& gradient) const {
+  for (int axis = 0; axis <= p_.batch.rank; ++axis) {
+    if (Broadcasts(gradient, axis)) return true;
+  }
+  return false;
+}
+
+void BackwardSchedule::Locate(int64_t separate_index, int64_t sharing_index,
+                              ChunkPair& pair) const {
+  int64_t head = 0, stride = 1;
+  for (int axis = p_.batch.rank; axis >= 0; --axis) {
+    int64_t& index = IsShared(axis) ? sharing_index : separate_index;
+    head += index % AxisSize(axis) * stride;
+    index /= AxisSize(axis);
+    stride *= AxisSize(axis);
+  }
+  pair.example = head / p_.key_heads, pair.key_head = head % p_.key_heads;
+}
+
+BackwardSchedule::BackwardSchedule(const AttentionProblem& p, const Team& team)
+    : p_(p), team_(team) {
+  for (int axis = 0; axis <= p.batch.rank; ++axis) {
+    (IsShared(axis) ? sharing_heads_ : separate_heads_) *= AxisSize(axis);
+  }
+  const int64_t key_bytes = 2 * (p.width + p.value_width) * SizeOf(p.compute);
+  const int64_t limit = Clamp(kChunkBytes / Max(key_bytes, 1), kChunkMultiple, kMaxChunk);
+  key_chunk_ = EvenChunk(p.keys, limit);
+  // All of a head's pairs add to one number when the bias has one: leave one pair in each round.
+  const bool one_bias =
+      p.d_bias && p.d_bias.dims[p.d_bias.rank - 1] == 1 && p.d_bias.dims[p.d_bias.rank - 2] == 1;
+  query_chunk_ = one_bias ? Max(p.queries, 1) : EvenChunk(p.queries, limit);
+  query_chunks_ = CeilDiv(p.queries, query_chunk_), key_chunks_ = CeilDiv(p.keys, key_chunk_);
+
+  const AttentionGradients gradients = GradientsOf(p);
+  for (auto member : kGradients) {
+    if (IsShared(gradients.*member)) lane_bytes_ += (gradients.*member).Bytes();
+  }
+  tasks_ = separate_heads_ * Min(query_chunks_, key_chunks_);
+  if (p.group == 0 || sharing_heads_ == 0) tasks_ = 0;
+  if (tasks_ > 0 && lane_bytes_ > 0) {
+    lanes_ =
+        Min(Min(sharing_heads_, CeilDiv(kEnoughTasks, tasks_)), 1 + kMaxLaneBytes / lane_bytes_);
+  }
+  tasks_ *= lanes_;
+  workers_ = team.WorkersFor(2.5 * ForwardWork(p), tasks_);
+}
+
+void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
+  const Scratch copies(lanes_ - 1, lane_bytes_);
+  const auto gradients_of_lane = [&](int64_t lane) {
+    AttentionGradients gradients = GradientsOf(p_);
+    char* next = lane > 0 ? copies.Share(lane - 1) : nullptr;
+    for (auto member : kGradients) {
+      if (lane == 0 || !IsShared(gradients.*member)) continue;
+      (gradients.*member).data = next;
+      next += (gradients.*member).Bytes();
+    }
+    return gradients;
+  };
+
+  // Calls function(total, part, begin, end) on one task's share of every copy of every gradient.
+  const int64_t tasks = Max(tasks_, 1);
+  const auto each_share = [&](int64_t task, const auto& function) {
+    const AttentionGradients totals = GradientsOf(p_);
+    for (int64_t lane = 0; lane < lanes_; ++lane) {
+      const AttentionGradients parts = gradients_of_lane(lane);
+      for (auto member : kGradients) {
+        char *total = (totals.*member).data, *part = (parts.*member).data;
+        const int64_t size = (totals.*member).Elements(), share = CeilDiv(size, tasks);
+        if (task * share >= size || (lane > 0 && part == total)) continue;
+        function(total, part, task * share, Min(size, (task + 1) * share));
+      }
+    }
+  };
+  const int64_t element = SizeOf(p_.compute);
+  const auto zero = [&](char*, char* part, int64_t begin, int64_t end) {
+    std::memset(part + begin * element, 0, (end - begin) * element);
+  };
+  const auto gather = [&](char* total, char* part, int64_t begin, int64_t end) {
+    if (part != total) (element == 4 ? AddTo<float> : AddTo<double>)(total, part, begin, end);
+  };
+
+  const int64_t rounds = tasks_ > 0 ? Max(query_chunks_, key_chunks_) : 0;
+  const auto meet = [&](int worker, int64_t round, int64_t task) {
+    const int64_t heads = separate_heads_ * lanes_;
+    const int64_t chunk = task / heads, partner = (round + rounds - chunk) % rounds;
+    const bool fewer_queries = query_chunks_ <= key_chunks_;
+    ChunkPair pair;
+    pair.first_query = (fewer_queries ? chunk : partner) * query_chunk_;
+    pair.first_key = (fewer_queries ? partner : chunk) * key_chunk_;
+    pair.end_query = Min(p_.queries, pair.first_query + query_chunk_);
+    pair.end_key = Min(p_.keys, pair.first_key + key_chunk_);
+    if (pair.first_key >= pair.end_query + p_.right_window) return;
+    if (pair.end_key <= pair.first_query - p_.left_window) return;
+    const int64_t lane = task % lanes_;
+    pair.gradients = gradients_of_lane(lane);
+    for (int64_t sharing = lane; sharing < sharing_heads_; sharing += lanes_) {
+      Locate(task % heads / lanes_, sharing, pair);
+      add(worker, pair);
+    }
+  };
+
+  team_.Run(workers_, 1 + rounds + (lanes_ > 1), tasks,
+            [&](int worker, int64_t phase, int64_t task) {
+              if (phase == 0) return each_share(task, zero);
+              if (phase <= rounds) return meet(worker, phase - 1, task);
+              each_share(task, gather);
+            });
+}
+
+}  // namespace jax_ext

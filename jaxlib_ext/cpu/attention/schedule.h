@@ -1,0 +1,51 @@
+// Orders the backward pass so that tasks which run together never add to the same element, and
+// each element's terms are added in an order that does not depend on the number of threads.
+//
+// A head is one key head of one batch element. Its queries and keys are cut into chunks, and in
+// round r query chunk i meets key chunk r - i, modulo the number of rounds. Heads that share a
+// gradient, because it is broadcast over them, take turns inside a task. To keep some parallelism
+// they are dealt into a few lanes, each with its own copy of the shared gradients.
+#pragma once
+
+#include "jaxlib_ext/cpu/attention/problem.h"
+#include "jaxlib_ext/cpu/parallel.h"
+
+namespace jax_ext {
+
+struct AttentionGradients {
+  Tensor query, key, value, bias;
+};
+
+// One head's chunk of queries against one of its chunks of keys.
+struct ChunkPair {
+  int64_t example, key_head;
+  int64_t first_query, end_query, first_key, end_key;
+  AttentionGradients gradients;  // Where to add.
+};
+
+class BackwardSchedule {
+ public:
+  BackwardSchedule(const AttentionProblem& problem, const Team& team);
+
+  int workers() const { return workers_; }
+  // The most keys in a ChunkPair.
+  int64_t key_chunk() const { return key_chunk_; }
+
+  // Zeroes the gradients, and calls add(worker, pair) for every pair that the window allows.
+  void Run(Callback<int, const ChunkPair&> add) const;
+
+ private:
+  int64_t AxisSize(int axis) const;
+  bool Broadcasts(const Tensor& gradient, int axis) const;
+  bool IsShared(int axis) const;
+  bool IsShared(const Tensor& gradient) const;
+  void Locate(int64_t separate_index, int64_t sharing_index, ChunkPair& pair) const;
+
+  const AttentionProblem& p_;
+  const Team& team_;
+  int64_t separate_heads_ = 1, sharing_heads_ = 1, lanes_ = 1, lane_bytes_ = 0;
+  int64_t query_chunk_, key_chunk_, query_chunks_, key_chunks_, tasks_;
+  int workers_;
+};
+
+}  // namespace jax_ext

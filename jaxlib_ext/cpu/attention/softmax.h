@@ -1,0 +1,98 @@
+// The running softmax of a panel's rows, updated one tile of keys at a time.
+#pragma once
+
+#include "jaxlib_ext/cpu/attention/panel.h"
+#include "jaxlib_ext/cpu/simd/math.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+
+// exp(gain * (logit - max)). Subtracting first keeps it exact at the maximum, however large.
+template <class T>
+class RelativeWeight {
+ public:
+  explicit RelativeWeight(const AttentionProblem& p) : to_base_two_(p.gain * kLog2E) {}
+  JAX_EXT_INLINE Vector<T> operator()(Vector<T> logit, Vector<T> max) const {
+    return Exp2<T>((logit - max) * to_base_two_);
+  }
+
+ private:
+  T to_base_two_;
+};
+
+template <class T>
+struct alignas(64) Softmax {
+  static constexpr int kWidth = kPanelWidth<T>;
+
+  T max[kWidth];      // Starts finite, so that an excluded key's weight is 0 and not NaN.
+  T sum[kWidth];      // 0 until the row sees a key.
+  T rescale[kWidth];  // What the last update did to the earlier weights.
+
+  void Reset() {
+    Fill(max, kWidth, -kLargest<T>);
+    Fill(sum, kWidth, T{0});
+  }
+
+  // Replaces a tile's logits with weights relative to the new maximum.
+  void Update(const AttentionProblem& p, int64_t vectors, int64_t keys, T* logits) {
+    const RelativeWeight<T> weight_of(p);
+    WithConstant<kPanelVectors>(vectors, [&](auto constant) {
+      constexpr int kVectors = constant();
+      Vector<T> largest[kVectors], total[kVectors];
+      const auto each = [](auto function) __attribute__((always_inline)) {
+        JAX_EXT_UNROLL
+        for (int i = 0; i < kVectors; ++i) function(i, i * kLanes<T>);
+      };
+      each([&](int i, int lane) { largest[i] = Load(max + lane), total[i] = Vector<T>{}; });
+      for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {
+        each([&](int i, int lane) { largest[i] = Larger(Load(row + lane), largest[i]); });
+      }
+      for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {
+        each([&](int i, int lane) {
+          const Vector<T> weight = weight_of(Load(row + lane), largest[i]);
+          Store(row + lane, weight);
+          total[i] += weight;
+        });
+      }
+      each([&](int i, int lane) { Advance(weight_of, lane, largest[i], total[i]); });
+    });
+  }
+
+  // Takes in the same rows' softmax over other keys, and sets that one's `rescale` too.
+  void Merge(const AttentionProblem& p, const Panel<T>& panel, Softmax& other) {
+    const RelativeWeight<T> weight_of(p);
+    panel.EachVector([&](int64_t lane) {
+      const Vector<T> largest = Larger(Load(other.max + lane), Load(max + lane));
+      other.Advance(weight_of, lane, largest, Vector<T>{});
+      Advance(weight_of, lane, largest, Load(other.sum + lane));
+    });
+  }
+
+  // Writes the per-row results, and leaves in `rescale` the divisors that normalise the weights.
+  void Finish(const AttentionProblem& p, const Panel<T>& panel) {
+    const auto write = [&](const Tensor& tensor, const auto& value_of) {
+      if (!tensor) return;
+      const Slice slice = tensor.Select(p.batch, panel.example);
+      for (int row = 0; row < panel.rows; ++row) {
+        slice.Element<T>(panel.position[row], panel.head[row]) = value_of(row);
+      }
+    };
+    write(p.row_max, [&](int row) { return max[row]; });
+    write(p.row_sum, [&](int row) { return sum[row]; });
+    write(p.log_sum_exp, [&](int row) { return max[row] * T(p.gain) + Log(sum[row]); });
+    panel.EachVector([&](int64_t lane) {
+      const Vector<T> total = Load(sum + lane);
+      Store(rescale + lane, total == 0 ? Splat<T>(1) : total);
+    });
+  }
+
+ private:
+  JAX_EXT_INLINE void Advance(RelativeWeight<T> weight_of, int64_t lane, Vector<T> largest,
+                              Vector<T> added) {
+    const Vector<T> factor = weight_of(Load(max + lane), largest);
+    Store(rescale + lane, factor);
+    Store(sum + lane, MultiplyAdd(Load(sum + lane), factor, added));
+    Store(max + lane, largest);
+  }
+};
+
+}  // namespace jax_ext::JAX_EXT_ISA

@@ -1,0 +1,91 @@
+// The boundary with XLA: finds a call's buffers by name, checks them, and turns exceptions into
+// errors.
+//
+// The attributes `operands` and `results` list the buffers' names in order, separated by commas.
+// A kernel can therefore gain optional buffers and attributes without breaking exported programs.
+#pragma once
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "jaxlib_ext/cpu/parallel.h"
+#include "jaxlib_ext/cpu/tensor.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ext {
+
+class Call {
+ public:
+  Call(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+       xla::ffi::Dictionary attributes);
+
+  Tensor Operand(const char* name) { return Required(OptionalOperand(name)); }
+  Tensor Result(const char* name) { return Required(OptionalResult(name)); }
+  Tensor OptionalOperand(const char* name) { return Take(operands_, name); }
+  Tensor OptionalResult(const char* name) { return Take(results_, name); }
+  // The first `rank` axes of all the buffers, broadcast against each other. Call it once.
+  Batch LeadingAxes(int rank);
+  // Refuses buffers that nobody asked for: ignoring one would give a wrong answer in silence.
+  void CheckAllTaken() const;
+
+  template <class T>
+  T Attribute(const char* name) const {
+    auto value = attributes_.get<T>(name);
+    if (value.has_error()) {
+      throw std::invalid_argument(std::string(name) + ": " + value.error().message());
+    }
+    return *value;
+  }
+  template <class T>
+  T Attribute(const char* name, T fallback) const {
+    return attributes_.contains(name) ? Attribute<T>(name) : fallback;
+  }
+
+ private:
+  struct Buffer {
+    std::string_view name;
+    xla::ffi::AnyBuffer buffer;
+    bool taken = false;
+  };
+  static Tensor Take(std::vector<Buffer>& buffers, const char* name);
+  static Tensor Required(Tensor tensor);
+
+  xla::ffi::Dictionary attributes_;
+  std::vector<Buffer> operands_, results_;
+  std::vector<int64_t> batch_dims_;
+};
+
+// Which axes of a tensor may have size 1 in place of the expected size.
+enum class Broadcast { kNone, kBatchAxes, kAllAxes };
+
+// These throw std::invalid_argument. The ones that take a tensor accept an absent one.
+void Check(bool condition, const char* message);
+void CheckRank(const Tensor& tensor, int rank);
+void CheckType(const Tensor& tensor, std::initializer_list<Type> allowed);
+void CheckShape(const Tensor& tensor, const Batch& batch, std::initializer_list<int64_t> trailing,
+                Broadcast broadcast);
+// The type must be one that a kernel computing in `compute` can load and store.
+void CheckFloating(const Tensor& tensor, Type compute);
+
+using Operation = void (*)(Call& call, const Team& team);
+
+xla::ffi::Error RunOperation(Operation operation, xla::ffi::ThreadPool pool,
+                             xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+                             xla::ffi::Dictionary attributes);
+
+template <Operation operation>
+XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
+  static auto* handler = xla::ffi::Ffi::Bind()
+                             .Ctx<xla::ffi::ThreadPool>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attrs()
+                             .To([](auto... parts) { return RunOperation(operation, parts...); })
+                             .release();
+  return handler->Call(frame);
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,61 @@
+// Moves rows between the caller's buffers, in any stored type, and the padded matrices that
+// products work on.
+#pragma once
+
+#include "jaxlib_ext/cpu/matmul/multiply.h"
+#include "jaxlib_ext/cpu/tensor.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+
+// Rows in a caller's buffer: listed one by one in `starts`, or else evenly spaced from `first`.
+// A null start reads as zeros and is not written.
+struct StoredRows {
+  Type type;
+  int64_t count, width;
+  char* first;
+  int64_t stride_bytes;
+  char* const* starts = nullptr;
+
+  char* operator[](int64_t row) const { return starts ? starts[row] : first + row * stride_bytes; }
+};
+
+inline StoredRows ListedRows(Type type, int64_t count, int64_t width, char* const* starts) {
+  return {type, count, width, nullptr, 0, starts};
+}
+
+template <class T>
+constexpr int64_t VectorsIn(int64_t width) {
+  return CeilDiv(width, kLanes<T>);
+}
+template <class T>
+constexpr int64_t Padded(int64_t width) {
+  return RoundUp(width, kLanes<T>);
+}
+
+template <class T>
+struct Pack {
+  // to[row][column] = scale * from[row][column], padded with zeros. Returns whether all are finite.
+  static bool Copy(StoredRows from, Rows<T> to, T scale = 1);
+  // to[column][row] = scale * from[row][column], padded with zeros. `from` may also be boolean.
+  static void Transposed(StoredRows from, Rows<T> to, T scale = 1);
+
+  // The inverses. Rows are visited in order, so kAdd sums those that share a start.
+  static void CopyBack(Rows<const T> from, StoredRows to, Update update, T scale = 1);
+  static void TransposedBack(Rows<const T> from, StoredRows to, Update update, T scale = 1);
+};
+
+// Copies `count` elements, a whole number of vectors, with zeros for those that are not finite.
+template <class T>
+void CopyFinite(const T* from, T* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<T>) {
+    const Vector<T> value = Load(from + i);
+    Store(to + i, value - value == 0 ? value : Vector<T>{});
+  }
+}
+
+template <class T>
+void Fill(T* to, int64_t count, T value) {
+  for (int64_t i = 0; i < count; ++i) to[i] = value;
+}
+
+}  // namespace jax_ext::JAX_EXT_ISA

@@ -1,0 +1,43 @@
+// The Python module jaxlib_ext._cpu.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "jaxlib_ext/cpu/attention/operations.h"
+#include "jaxlib_ext/cpu/instruction_set.h"
+
+namespace jax_ext {
+namespace {
+
+namespace py = pybind11;
+
+template <Operation operation>
+py::capsule Capsule() {
+  return py::capsule(reinterpret_cast<void*>(&Handler<operation>));
+}
+
+// Exported programs hold these names. A name keeps its meaning for good: a change that is not a
+// new optional buffer or attribute takes a new version.
+py::dict Targets() {
+  py::dict targets;
+  targets["jax_ext_attention_forward_v1"] = Capsule<AttentionForward>();
+  targets["jax_ext_attention_backward_v1"] = Capsule<AttentionBackward>();
+  return targets;
+}
+
+int64_t SpinMultiplyAdds(int64_t rounds) {
+  return SelectedKernels(Type::kFloat32).spin_multiply_adds(rounds);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("targets", Targets);
+  module.def("supported_instruction_sets", SupportedInstructionSets);
+  module.def("instruction_set", SelectedInstructionSet);
+  module.def("select_instruction_set", SelectInstructionSet, py::arg("name"));
+  module.def("force_thread_count", ForceThreadCount, py::arg("threads"));
+  module.def("spin_multiply_adds", SpinMultiplyAdds, py::arg("rounds"),
+             py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,55 @@
+// Runs a kernel's tasks on a borrowed thread pool.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace jax_ext {
+
+// A reference to a callable that outlives it. Unlike std::function it instantiates no library
+// code, which the linker could share between instruction sets.
+template <class... Arguments>
+class Callback {
+ public:
+  template <class Function>
+  Callback(const Function& function)
+      : function_(&function), call_([](const void* erased, Arguments... arguments) {
+          (*static_cast<const Function*>(erased))(static_cast<Arguments&&>(arguments)...);
+        }) {}
+
+  [[gnu::always_inline]] void operator()(Arguments... arguments) const {
+    call_(function_, static_cast<Arguments&&>(arguments)...);
+  }
+
+ private:
+  const void* function_;
+  void (*call_)(const void*, Arguments...);
+};
+
+class Team {
+ public:
+  using Job = std::function<void()>;
+
+  Team(int64_t pool_threads, Callback<Job> schedule);
+
+  // How many workers are worth waking for `multiply_adds` of work in `tasks` independent pieces.
+  int WorkersFor(double multiply_adds, int64_t tasks) const;
+
+  // Calls task(worker, phase, index) for each index below `tasks` in each phase, and finishes a
+  // phase before it starts the next. Tasks must not throw. They run with denormals flushed.
+  //
+  // The calling thread works too and nobody waits for a task that has not started, so a busy pool
+  // costs speed but cannot deadlock. A worker takes the indices equal to its number modulo
+  // `workers` first, which keeps their data in its cache from phase to phase, and then steals.
+  void Run(int workers, int64_t phases, int64_t tasks, Callback<int, int64_t, int64_t> task) const;
+
+ private:
+  int threads_;
+  Callback<Job> schedule_;
+};
+
+// For tests and benchmarks: the number of threads to plan for in place of the pool's, with every
+// problem thought large enough to share. 0 restores the default.
+void ForceThreadCount(int threads);
+
+}  // namespace jax_ext

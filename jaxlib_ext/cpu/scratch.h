@@ -1,0 +1,63 @@
+// Working memory for kernels. It is allocated before any task starts, so tasks cannot fail.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_ext {
+
+// Hands out consecutive, aligned arrays. One without memory only measures.
+class Arena {
+ public:
+  explicit Arena(char* memory = nullptr) : memory_(memory) {}
+
+  template <class T>
+  [[gnu::always_inline]] T* Take(int64_t rows, int64_t columns = 1) {
+    return static_cast<T*>(TakeBytes(rows, columns, sizeof(T)));
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  void* TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes);
+
+  char* memory_;
+  int64_t used_ = 0;
+};
+
+// Equal, uninitialised shares of one allocation. Throws std::bad_alloc.
+class Scratch {
+ public:
+  Scratch(int64_t shares, int64_t share_bytes);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  char* Share(int64_t index) const { return memory_ + index * share_bytes_; }
+
+ private:
+  int64_t share_bytes_;
+  char* memory_;
+};
+
+// One `Workspace` for each worker. Its constructor takes an Arena and then `shape`.
+template <class Workspace, class Shape>
+class Workspaces {
+ public:
+  Workspaces(int workers, const Shape& shape) : shape_(shape), scratch_(workers, Measure(shape)) {}
+
+  Workspace operator[](int worker) const {
+    Arena arena(scratch_.Share(worker));
+    return Workspace(arena, shape_);
+  }
+
+ private:
+  static int64_t Measure(const Shape& shape) {
+    Arena arena;
+    static_cast<void>(Workspace(arena, shape));
+    return arena.used();
+  }
+
+  const Shape& shape_;
+  Scratch scratch_;
+};
+
+}  // namespace jax_ext

@@ -1,0 +1,62 @@
+// Elementary functions of vectors. NaN in gives NaN out.
+#pragma once
+
+#include "jaxlib_ext/cpu/simd/vector.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+
+constexpr double kLog2E = 1.4426950408889634;
+
+JAX_EXT_INLINE float Log(float x) { return __builtin_logf(x); }
+JAX_EXT_INLINE double Log(double x) { return __builtin_log(x); }
+
+// The coefficients of (2^x - 1) / x for |x| <= 1/2, lowest power first.
+template <class T>
+struct Exp2Series;
+template <>
+struct Exp2Series<float> {  // A minimax fit, with a relative error of 7.5e-9.
+  static constexpr int kCount = 6;
+  float terms[kCount] = {0.6931471824645996f,   0.24022649228572845f,   0.05550358444452286f,
+                         0.009618442505598068f, 0.0013390366220846772f, 0.00015337580407503992f};
+};
+template <>
+struct Exp2Series<double> {  // Taylor's, with a relative error of 1.2e-17.
+  static constexpr int kCount = 13;
+  double terms[kCount] = {0.6931471805599453};
+  constexpr Exp2Series() {
+    for (int i = 1; i < kCount; ++i) terms[i] = terms[i - 1] * terms[0] / (i + 1);
+  }
+};
+
+// 2^x = power * (1 + fraction * slope), where power is a whole power of two.
+template <class T>
+struct Exp2Parts {
+  Vector<T> power, fraction, slope;
+
+  // x must not exceed the largest exponent. Below the normal range, power is 0.
+  JAX_EXT_INLINE explicit Exp2Parts(Vector<T> x) {
+    constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
+    constexpr T kExponentBias = std::numeric_limits<T>::max_exponent - 1;
+    // Adding this rounds x to a whole number and leaves its biased exponent in the lowest bits.
+    constexpr T kRounder = T(3ull << (kMantissaBits - 1)) + kExponentBias;
+    constexpr Exp2Series<T> kSeries{};
+    x = Larger(Splat(-kExponentBias), x);
+    const Vector<T> rounded = x + kRounder;
+    power = BitCast<Vector<T>>(BitCast<Bits<T>>(rounded) << kMantissaBits);
+    fraction = x - (rounded - kRounder);
+    slope = Splat(kSeries.terms[kSeries.kCount - 1]);
+    JAX_EXT_UNROLL
+    for (int i = kSeries.kCount - 2; i >= 0; --i) {
+      slope = MultiplyAdd(slope, fraction, Splat(kSeries.terms[i]));
+    }
+  }
+};
+
+// 2^x for x <= 0.
+template <class T>
+JAX_EXT_INLINE Vector<T> Exp2(Vector<T> x) {
+  const Exp2Parts<T> parts(x);
+  return parts.power * MultiplyAdd(parts.fraction, parts.slope, Splat<T>(1));
+}
+
+}  // namespace jax_ext::JAX_EXT_ISA

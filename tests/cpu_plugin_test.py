@@ -1,0 +1,137 @@
+"""The CPU plugin: loading, threads, memory, and the checks at its boundary."""
+
+import concurrent.futures
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from jax_ext import nn
+from jax_ext._src import plugin
+from jaxlib_ext import _cpu
+from tests import harness
+from tests.attention_cases import sized
+
+WITHOUT_PLUGIN = """
+import sys
+sys.modules["jaxlib_ext._cpu"] = None
+import jax, jax.numpy as jnp
+from jax_ext import nn
+x = jnp.arange(3.0).reshape(3, 1, 1)
+"""
+
+
+class LoadingTest(harness.TestCase):
+  def test_a_variable_forces_the_instruction_set(self):
+    code = "import jax_ext, jaxlib_ext._cpu as cpu; print(cpu.instruction_set())"
+    self.assertEqual(harness.run_python(code, JAX_EXT_CPU_ISA="baseline").stdout, "baseline\n")
+    refused = harness.run_python(code, JAX_EXT_CPU_ISA="mmx")
+    self.assertRegex(refused.stderr, "JAX_EXT_CPU_ISA: expected .*baseline.*got 'mmx'")
+
+  def test_without_the_plugin_the_default_warns_and_a_name_raises(self):
+    run = harness.run_python(
+      WITHOUT_PLUGIN
+      + "print(jax.grad(lambda v: nn.dot_product_attention(x * 0, x, v).sum())(x).ravel())\n"
+      + "nn.dot_product_attention(x, x, x, implementation='cpu')"
+    )
+    self.assertEqual(run.stdout, "[1. 1. 1.]\n", run.stderr)
+    self.assertRegex(run.stderr, "UserWarning: .*plugin did not load.*build/build.py setup")
+    self.assertRegex(run.stderr, "ValueError: implementation='cpu' cannot serve.*did not load")
+
+  def test_instruction_sets_differ(self):
+    """Otherwise the runs on each of them would prove nothing."""
+    counts = [_cpu.spin_multiply_adds(1) for _ in harness.variants("cpu")]
+    self.assertLen(set(counts), len(counts))
+
+  def test_wide_instructions_stay_in_their_own_namespaces(self):
+    """An inline function shared with the baseline could crash an older processor."""
+    if "avx2" not in _cpu.supported_instruction_sets():
+      self.skipTest("only x86-64 builds use instructions that a processor may lack")
+    listing = subprocess.check_output(
+      ["objdump", "-dC", "--no-show-raw-insn", _cpu.__file__], text=True
+    )
+    users = set()
+    for function in listing.split("\n\n"):
+      name, _, code = function.partition(">:\n")
+      if "\tv" in code:
+        users.add(name)
+    self.assertNotEmpty(users)
+    self.assertEmpty([name for name in users if "jax_ext::avx" not in name])
+
+
+class ThreadsTest(harness.TestCase):
+  @parameterized.parameters(
+    ((2, 700, 700, 4, 2, 16), {"is_causal": True}),
+    ((5, 70, 70, 3, 3, 8), {"bias": np.ones((70, 70), np.float32)}),
+    ((1, 1, 5000, 4, 2, 16), {}),
+  )
+  def test_the_bits_do_not_depend_on_threads(self, sizes, options):
+    run = sized(*sizes, **options).compile("cpu")
+    for _ in harness.variants("cpu"):
+      first = run()
+      for threads in (1, 2, 2, 3, 64):
+        with harness.thread_count(threads):
+          self.assert_same_bits(run(), first)
+
+  def test_many_callers_at_once(self):
+    run = sized(2, 600, 600, 2, 2, 16, is_causal=True).compile("cpu")
+    first = run()
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+      for result in pool.map(lambda _: run(), range(32)):
+        self.assert_same_bits(result, first)
+
+
+class MemoryTest(harness.TestCase):
+  def test_training_is_linear_in_length(self):
+    query = jax.ShapeDtypeStruct((1, 8192, 8, 64), jnp.float32)
+    key = jax.ShapeDtypeStruct((1, 8192, 1, 64), jnp.float32)
+    bias, mask = jnp.zeros((8, 1, 8192)), jnp.ones((8192, 1), bool)
+
+    def loss(*operands):
+      return nn.dot_product_attention(*operands, mask, is_causal=True).sum()
+
+    compiled = jax.jit(jax.grad(loss, (0, 1, 2, 3))).lower(query, key, key, bias).compile()
+    self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2.5 * 4 * query.size)
+
+
+def zeros(*shape, dtype=np.float32):
+  return np.zeros(shape, dtype)
+
+
+class BoundaryTest(harness.TestCase):
+  def call(self, target, operands, results, attributes):
+    operands = {name: x for name, x in operands.items() if x is not None}
+    results = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in results.items()}
+    return jax.block_until_ready(plugin.call(target, operands, results, attributes))
+
+  @parameterized.parameters(
+    ({"key": zeros(2, 5, 2)}, {}, {}, "key: expected rank 4"),
+    ({"key": None}, {}, {}, "key: expected a buffer"),
+    ({"value": zeros(2, 4, 2, 8)}, {}, {}, r"value: expected shape \(2, 5, 2, 8\)"),
+    ({"query": zeros(2, 3, 4, 8, dtype=np.int32)}, {}, {}, "query: expected float32"),
+    ({"query": zeros(2, 3, 4, 8, dtype=np.int8)}, {}, {}, "query: expected a type"),
+    ({"key": zeros(2, 5, 3, 8)}, {}, {}, "multiple"),
+    ({"mask": zeros(1, 1, 3, 4, dtype=bool)}, {}, {}, "mask: expected shape"),
+    ({"key_lengths": zeros(3, dtype=np.int32)}, {}, {}, "key_lengths: expected shape"),
+    ({"novelty": zeros(2)}, {}, {}, "novelty: .*does not know"),
+    ({}, {"output": zeros(1, 3, 4, 8)}, {}, "output: expected shape"),
+    ({}, {"output": zeros(3)}, {}, "too few axes"),
+    ({}, {"row_max": zeros(2, 3, 3)}, {}, "row_max: expected shape"),
+    ({}, {}, {"scale": np.float32(1)}, "scale: "),
+    ({}, {}, {"left_window": np.int64(-1)}, "left_window"),
+  )
+  def test_attention_refuses_bad_calls(self, operands, results, attributes, pattern):
+    good = {"query": zeros(2, 3, 4, 8), "key": zeros(2, 5, 2, 8), "value": zeros(2, 5, 2, 8)}
+    with self.assertRaisesRegex(Exception, f"jax_ext: .*{pattern}"):
+      self.call(
+        "jax_ext_attention_forward_v1",
+        good | operands,
+        {"output": zeros(2, 3, 4, 8)} | results,
+        {"scale": np.float64(1)} | attributes,
+      )
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,115 @@
+"""What all suites share: the device check, runs on each instruction set, and comparisons."""
+
+import contextlib
+import functools
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+from jaxlib_ext import _cpu
+from tests import DEVICE
+
+try:
+  jax.devices(DEVICE)
+except RuntimeError as error:
+  raise SystemExit(f"These tests need a {DEVICE} device, and JAX found none: {error}") from None
+jax.config.update("jax_default_matmul_precision", "highest")
+
+FUSED = ("cpu",) if DEVICE == "cpu" else (None,)
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+  before = _cpu.instruction_set()
+  _cpu.select_instruction_set(name)
+  try:
+    yield
+  finally:
+    _cpu.select_instruction_set(before)
+
+
+@contextlib.contextmanager
+def thread_count(threads):
+  _cpu.force_thread_count(threads)
+  try:
+    yield
+  finally:
+    _cpu.force_thread_count(0)
+
+
+def variants(implementation):
+  """Enters each instruction set in turn for the CPU kernels, and once does nothing for others."""
+  if implementation != "cpu":
+    yield implementation
+    return
+  for name in _cpu.supported_instruction_sets():
+    with instruction_set(name):
+      yield name
+
+
+def for_each(*implementations):
+  """Runs a test, which takes `implementation`, on each of these and on each instruction set."""
+
+  def decorate(test):
+    @parameterized.named_parameters((f"_{name}", name) for name in implementations)
+    @functools.wraps(test)
+    def run(self, implementation):
+      for variant in variants(implementation):
+        with self.subTest(variant):
+          test(self, implementation)
+
+    return run
+
+  return decorate
+
+
+def run_python(code, **variables):
+  """Runs code in a fresh interpreter that imports what this one does."""
+  path = os.pathsep.join([str(ROOT), *sys.path])
+  return subprocess.run(
+    [sys.executable, "-P", "-c", code],
+    env={**os.environ, "PYTHONPATH": path, **variables},
+    capture_output=True,
+    text=True,
+    timeout=300,
+  )
+
+
+def equations(jaxpr):
+  """Every equation of a jaxpr, at any depth."""
+  for equation in jaxpr.eqns:
+    yield equation
+    for inner in jax.extend.core.jaxprs_in_params(equation.params):
+      yield from equations(inner)
+
+
+class TestCase(parameterized.TestCase):
+  def assert_close(self, actual, expected, tolerance=1e-5, label=""):
+    """Compares pytrees of one shape. The bound is relative to each array's size, or to 1.
+
+    A 16-bit result is allowed one rounding more. NaN and infinities must match exactly.
+    """
+    leaves, structure = jax.tree.flatten_with_path(actual)
+    for (path, got), wanted in zip(leaves, structure.flatten_up_to(expected), strict=True):
+      name = f"{label} {jax.tree_util.keystr(path)}"
+      narrow = jnp.issubdtype(got.dtype, jnp.floating) and got.dtype.itemsize == 2
+      rounding = float(jnp.finfo(got.dtype).eps) / 2 if narrow else 0
+      got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+      self.assertEqual(got.shape, wanted.shape, name)
+      size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+      np.testing.assert_allclose(got, wanted, rtol=rounding, atol=tolerance * size, err_msg=name)
+
+  def assert_same_bits(self, actual, expected):
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+      self.assertEqual((got.shape, got.dtype), (wanted.shape, wanted.dtype))
+      np.testing.assert_array_equal(
+        np.asarray(got).ravel().view("u1"), np.asarray(wanted).ravel().view("u1")
+      )

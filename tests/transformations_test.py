@@ -1,0 +1,151 @@
+"""Each fused operation under each JAX transformation, held to its plain-JAX path."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from jax_ext import nn
+from tests import harness
+
+jax.config.update("jax_enable_checks", True)
+
+
+def normal(*shapes):
+  random = np.random.default_rng(0)
+  return tuple(jnp.asarray(random.standard_normal(shape), jnp.float32) for shape in shapes)
+
+
+def attention(implementation, query, key, value, bias):
+  return nn.dot_product_attention(
+    query,
+    key,
+    value,
+    bias,
+    is_causal=True,
+    key_value_seq_lengths=jnp.array([6, 3]),
+    return_residual=True,
+    implementation=implementation,
+  )
+
+
+# Each operation takes an implementation and then four float arrays.
+OPERATIONS = {
+  "attention": (attention, normal((2, 5, 4, 3), (2, 6, 2, 3), (2, 6, 2, 2), (4, 5, 6))),
+}
+EVERY = (0, 1, 2, 3)
+
+
+def loss(f):
+  return lambda *x: sum(jnp.sin(y).sum() for y in jax.tree.leaves(f(*x)))
+
+
+def grad(f, argnums=EVERY):
+  return jax.grad(loss(f), argnums)
+
+
+def jvp(f):
+  return lambda *x: jax.jvp(f, x, jax.tree.map(jnp.cos, x))
+
+
+def vmap(f, in_axes=(0, 0, 0, 0), size=3):
+  def stack(x, axis):
+    return x if axis is None else jnp.stack([x * (1 - i / 4) for i in range(size)], axis)
+
+  return lambda *x: jax.vmap(f, in_axes)(*map(stack, x, in_axes))
+
+
+def of_scalars(f):
+  return lambda *x: lambda scales: loss(f)(*(s * y for s, y in zip(scales, x, strict=True)))
+
+
+def in_scan(f):
+  return lambda *x: jax.lax.scan(lambda y, _: (y * 0.5, f(y, *x[1:])), x[0], length=2)[1]
+
+
+def transposed_pullback(f):
+  def transformed(*x):
+    outputs, pullback = jax.vjp(f, *x)
+    return jax.linear_transpose(pullback, outputs)(x)
+
+  return transformed
+
+
+SOME = (0, None, 1, None)
+# First-order reverse mode and vmap: these must stay on the kernels.
+ON_KERNELS = {
+  "jit": lambda f: f,
+  "grad": grad,
+  **{f"grad_of_argument_{i}": functools.partial(grad, argnums=i) for i in EVERY},
+  "grad_of_first_output": lambda f: grad(lambda *x: f(*x)[0]),
+  "grad_of_last_output": lambda f: grad(lambda *x: f(*x)[-1]),
+  "jacrev": lambda f: jax.jacrev(f, EVERY),
+  "vmap_on_other_axes": lambda f: vmap(f, (1, -1, 0, 1)),
+  "vmap_of_size_one": lambda f: grad(vmap(f, SOME, size=1)),
+  "nested_vmap": lambda f: vmap(vmap(f, SOME), (None, 0, None, None), size=2),
+  "grad_of_nested_vmap": lambda f: grad(vmap(vmap(f, SOME), (None, 0, None, None), size=2)),
+  "vmap_of_grad_of_vmap": lambda f: vmap(grad(vmap(f, SOME)), (None, 0, None, 0), size=2),
+  "grad_of_checkpoint": lambda f: grad(jax.checkpoint(f)),
+  "grad_of_scan": lambda f: grad(in_scan(f)),
+}
+for _axes in itertools.product((0, None), repeat=4):
+  if _axes.count(0) in (1, 4):
+    _name = "".join("x" if axis == 0 else "o" for axis in _axes)
+    ON_KERNELS[f"vmap_{_name}_of_grad"] = lambda f, axes=_axes: vmap(grad(f), axes)
+    ON_KERNELS[f"grad_of_vmap_{_name}"] = lambda f, axes=_axes: grad(vmap(f, axes))
+OTHERS = {
+  "jvp": jvp,
+  "jvp_of_vmap": lambda f: jvp(vmap(f, SOME)),
+  "grad_of_jvp": lambda f: grad(jvp(f)),
+  "grad_of_grad": lambda f: grad(grad(f)),
+  "grad_of_grad_of_vmap": lambda f: grad(grad(vmap(f, SOME))),
+  "hessian": lambda f: lambda *x: jax.hessian(of_scalars(f)(*x))(jnp.ones(4)),
+  "transposed_pullback": transposed_pullback,
+}
+
+
+@functools.cache
+def expected(operation, transformation):
+  function, arguments = OPERATIONS[operation]
+  transform = (ON_KERNELS | OTHERS)[transformation]
+  return jax.jit(transform(functools.partial(function, "xla")))(*arguments)
+
+
+class TransformationsTest(harness.TestCase):
+  @parameterized.parameters(itertools.product(OPERATIONS, ON_KERNELS | OTHERS))
+  def test_agrees_with_plain_jax(self, operation, transformation):
+    function, arguments = OPERATIONS[operation]
+    transform = (ON_KERNELS | OTHERS)[transformation]
+    lowered = jax.jit(transform(functools.partial(function, None))).lower(*arguments)
+    self.assert_close(lowered.compile()(*arguments), expected(operation, transformation))
+    if transformation in ON_KERNELS and harness.DEVICE == "cpu":
+      self.assertIn("custom_call @jax_ext_", lowered.as_text())
+      self.assertNotIn("dot_general", lowered.as_text())
+
+  @parameterized.product(operation=list(OPERATIONS), disable_jit=(False, True))
+  def test_eagerly(self, operation, disable_jit):
+    function, arguments = OPERATIONS[operation]
+    for transformation in ("jit", "grad", "vmap_xooo_of_grad"):
+      with jax.disable_jit(disable_jit):
+        actual = ON_KERNELS[transformation](functools.partial(function, None))(*arguments)
+      self.assert_close(actual, expected(operation, transformation))
+
+  @parameterized.product(operation=list(OPERATIONS), platform=("cuda", "rocm", "tpu"))
+  def test_lowers_for_other_platforms(self, operation, platform):
+    function, arguments = OPERATIONS[operation]
+    traced = jax.jit(grad(functools.partial(function, None))).trace(*arguments)
+    self.assertNotIn("@jax_ext_", traced.lower(lowering_platforms=(platform,)).as_text())
+
+  def test_vmap_does_not_copy_shared_operands_or_expand_their_gradients(self):
+    query, key = jnp.zeros((64, 1, 2, 8)), jnp.zeros((4096, 2, 8))
+    attend = jax.vmap(nn.dot_product_attention, (0, None, None))
+    compiled = jax.jit(grad(attend, (0, 1, 2))).lower(query, key, key).compile()
+    if harness.DEVICE == "cpu":
+      self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 3 * key.nbytes)
+
+
+if __name__ == "__main__":
+  absltest.main()
