@@ -11,7 +11,10 @@ with contextlib.redirect_stdout(sys.stderr):
 print(folder / "bin" / "buildifier" if folder else "buildifier")')
 tracked() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 native() { tracked '*.cc' '*.h' | xargs -0 .venv/bin/clang-format "$@"; }
-starlark() { tracked '*.bazel' '*.bzl' '*WORKSPACE' | xargs -0 "$buildifier" "$@"; }
+# The stand-ins exist to call the native rules that buildifier warns of.
+starlark() {
+  tracked '*.bazel' '*.bzl' '*WORKSPACE' ':!third_party/rules_*' | xargs -0 "$buildifier" "$@"
+}
 
 if [[ ${1:-} == --fix ]]; then
   .venv/bin/ruff format --quiet

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 BYTES = 256
 
 
-def _matrices(key: jax.Array, **shapes: tuple[int, int]) -> dict[str, jax.Array]:
+def _matrices(key: jax.Array, /, **shapes: tuple[int, int]) -> dict[str, jax.Array]:
   keys = jax.random.split(key, len(shapes))
   return {
     name: jax.random.normal(key, shape) * shape[0] ** -0.5

@@ -70,7 +70,7 @@ def lengths(name: str, given: Any, sequences: jax.Array) -> jax.Array:
   return array
 
 
-def window(given: Any, query: jax.Array) -> tuple[dict[str, int | None], Arrays]:
+def window(given: Any, query: jax.Array) -> tuple[dict[str, Any], Arrays]:
   """The static sides of `local_window_size`, and the traced sides as operands."""
   name = "local_window_size"
   static: dict[str, int | None] = {"left_window": None, "right_window": None}
@@ -90,7 +90,7 @@ def window(given: Any, query: jax.Array) -> tuple[dict[str, int | None], Arrays]
   return static, traced
 
 
-def scale(given: Any, query: jax.Array) -> tuple[dict[str, float], jax.Array | None]:
+def scale(given: Any, query: jax.Array) -> tuple[dict[str, Any], jax.Array | None]:
   """A static scale as `scale` and `gain`. One that is an array comes back as a query's factor."""
   dtype = compute_type(query.dtype)
   width = query.shape[-1]
