@@ -81,7 +81,7 @@ def train(kind: str, library: str, steps: int) -> Result:
 
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument("--steps", type=int, default=300, help="training steps for each run")
+  parser.add_argument("--steps", type=int, default=200, help="training steps for each run")
   steps = parser.parse_args().steps
   if steps < 1:
     parser.error(f"--steps: expected at least 1, got {steps}")
