@@ -62,5 +62,6 @@ setuptools.setup(
       "jaxlib_ext._cpu", native_files("*.cc"), depends=[*native_files("*.h"), FLAGS_FILE]
     )
   ],
+  options={"build": {"build_base": ".cache/setuptools"}},  # The default, build/, holds sources.
   cmdclass={"build_ext": BuildPerInstructionSet},
 )

@@ -6,7 +6,7 @@ import importlib.metadata
 
 from benchmarks import machine
 
-SUITES = ("attention", "memory")
+SUITES = ("attention", "memory", "activations", "accuracy")
 
 
 def main() -> None:

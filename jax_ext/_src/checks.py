@@ -47,7 +47,7 @@ def broadcasts_to(name: str, array: Any, target: Sequence[int], meaning: str) ->
     )
 
 
-def integer(name: str, value: Any, minimum: int) -> int:
+def integer(name: str, value: Any, minimum: float = -np.inf) -> int:
   """A static integer of any kind, as a Python int."""
   try:
     if isinstance(value, (bool, np.bool_)):
@@ -60,16 +60,47 @@ def integer(name: str, value: Any, minimum: int) -> int:
   return number
 
 
+def axis(name: str, value: Any, rank: int) -> int:
+  """One axis, counted from the front."""
+  index = integer(name, value)
+  if not -rank <= index < rank:
+    raise ValueError(f"{name}: expected an axis of an array of rank {rank}, got {index}")
+  return index % rank
+
+
+def axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+  """An axis, several, or None for all of them."""
+  if value is None:
+    return tuple(range(rank))
+  several = isinstance(value, Sequence) and not isinstance(value, str) or np.ndim(value) > 0
+  indices = tuple(axis(name, each, rank) for each in (value if several else [value]))
+  if len(set(indices)) < len(indices):
+    raise ValueError(f"{name}: expected distinct axes, got {value!r}")
+  return indices
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+  if not isinstance(value, str) or value not in options:
+    raise ValueError(f"{name}: expected one of {', '.join(map(repr, options))}, got {value!r}")
+  return value
+
+
 def flag(name: str, value: Any) -> bool:
   if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or isinstance(value, str):
     raise TypeError(f"{name}: expected a static True or False, got {value!r}")
   return bool(value)
 
 
+def array_where_it_is(name: str, value: Any) -> jax.Array | np.ndarray:
+  """An array, left on the host if that is where it is, so that its values can be read."""
+  on_host = (np.ndarray, np.generic, int, float)
+  if all(isinstance(leaf, on_host) for leaf in jax.tree.leaves(value)):
+    return np.asarray(value)
+  return as_array(name, value)
+
+
 def integer_array(name: str, value: Any) -> jax.Array | np.ndarray:
-  """Integers, left on the host if that is where they are, so that their values can be read."""
-  on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-  array = as_array(name, value) if on_device else np.asarray(value)
+  array = array_where_it_is(name, value)
   if array.size == 0:
     return array.astype(np.int32)  # An empty list has no type of its own.
   if not jnp.issubdtype(array.dtype, jnp.integer):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ext._src import plugin
+from jax_ext._src.promotion import compute_type
 
 Arrays = dict[str, jax.Array]
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
@@ -104,11 +105,6 @@ class CpuBackend(Backend):
   def backward(self, operation: Any, arrays: Arrays, results: Shapes) -> Arrays:
     sums = {name: widened(shape) for name, shape in results.items()}
     return plugin.call(self.backward_target, arrays, sums, self.attributes(operation))
-
-
-def compute_type(dtype: jax.typing.DTypeLike) -> jnp.dtype:
-  """The type in which values of a floating type are computed and summed."""
-  return jnp.dtype(dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32)
 
 
 def widened(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

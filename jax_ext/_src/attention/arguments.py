@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks
-from jax_ext._src.operation import KERNEL_TYPES, Arrays, compute_type
+from jax_ext._src.operation import KERNEL_TYPES, Arrays
+from jax_ext._src.promotion import compute_type
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:

@@ -7,7 +7,8 @@ import jax
 
 from jax_ext._src.attention import cpu, reference
 from jax_ext._src.attention.problem import Problem
-from jax_ext._src.operation import Arrays, Backend, Operation, Shapes, compute_type, widened
+from jax_ext._src.operation import Arrays, Backend, Operation, Shapes, widened
+from jax_ext._src.promotion import compute_type
 
 
 def _per_row(operands: Shapes) -> jax.ShapeDtypeStruct:

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from jax_ext._src.attention import masks
 from jax_ext._src.attention.problem import Problem
-from jax_ext._src.operation import Arrays, compute_type
+from jax_ext._src.operation import Arrays
+from jax_ext._src.promotion import compute_type
 
 # Axes in einsums: t queries, s keys, k key heads, g query heads of one key head, h and v widths.
 

@@ -1,0 +1,56 @@
+"""Gives a formula derivatives of its own, where differentiating it would lose digits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+Formula = Callable[..., jax.Array]
+
+
+def with_derivatives(*partials: Formula) -> Callable[[Formula], Formula]:
+  """Attaches a partial derivative for each argument. JAX differentiates those for higher orders."""
+
+  def decorate(formula: Formula) -> Formula:
+    function = jax.custom_jvp(formula)
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+      first, *others = (
+        tangent * partial(*primals)
+        for partial, tangent in zip(partials, tangents, strict=True)
+        if not isinstance(tangent, SymbolicZero)
+      )
+      return function(*primals), sum(others, first)
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function
+
+  return decorate
+
+
+def on_complex(textbook: Formula) -> Callable[[Formula], Formula]:
+  """Uses `textbook` for complex input, which has no sign to branch on."""
+
+  def decorate(real: Formula) -> Formula:
+    def formula(*arrays: jax.Array) -> jax.Array:
+      return (textbook if jnp.iscomplexobj(arrays[0]) else real)(*arrays)
+
+    formula.__name__ = real.__name__
+    return formula
+
+  return decorate
+
+
+def at_least(x: jax.Array, bound: Any) -> jax.Array:
+  """Cheaper than `maximum`, and keeps NaN too."""
+  return jnp.where(x < bound, bound, x)
+
+
+def at_most(x: jax.Array, bound: Any) -> jax.Array:
+  return jnp.where(x > bound, bound, x)
+
+
+def within(x: jax.Array, bound: float) -> jax.Array:
+  return at_most(at_least(x, -bound), bound)

@@ -1,0 +1,95 @@
+"""What all initializers share, and the ones that draw nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jax_ext._src import checks
+from jax_ext._src.promotion import compute_type
+
+Shape = tuple[int, ...]
+OutSharding = NamedSharding | PartitionSpec | None
+
+
+@runtime_checkable
+class Initializer(Protocol):
+  """Makes an array of `shape` from a random key."""
+
+  def __call__(
+    self, key: jax.Array, shape: Sequence[int], dtype: Any = None, out_sharding: OutSharding = None
+  ) -> jax.Array: ...
+
+
+def _checked_shape(shape: Any) -> Shape:
+  return tuple(
+    size if jax.export.is_symbolic_dim(size) else checks.integer("shape", size, minimum=0)
+    for size in (shape if hasattr(shape, "__len__") and getattr(shape, "ndim", 1) else [shape])
+  )
+
+
+def random_initializer(
+  draw: Callable[[jax.Array, Shape, Any, OutSharding], jax.Array], default_dtype: Any
+) -> Initializer:
+  """Runs `draw(key, shape, dtype, out_sharding)` in float32 or wider, and rounds once."""
+
+  def init(
+    key: jax.Array,
+    shape: Sequence[int],
+    dtype: Any = default_dtype,
+    out_sharding: OutSharding = None,
+  ) -> jax.Array:
+    dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+      raise ValueError(f"dtype: expected a floating or complex type, got {dtype}")
+    return draw(key, _checked_shape(shape), compute_type(dtype), out_sharding).astype(dtype)
+
+  return init
+
+
+def sharded(array: jax.Array, out_sharding: OutSharding) -> jax.Array:
+  return array if out_sharding is None else jax.sharding.reshard(array, out_sharding)
+
+
+def constant(value: ArrayLike, dtype: Any = None) -> Initializer:
+  """An initializer that broadcasts `value` to the shape.
+
+  >>> initializers.constant(7)(jax.random.key(0), (2,)).tolist()
+  [7.0, 7.0]
+  """
+
+  def init(
+    key: jax.Array, shape: Sequence[int], dtype: Any = dtype, out_sharding: OutSharding = None
+  ) -> jax.Array:
+    del key
+    filling = jnp.asarray(value, jnp.result_type(float) if dtype is None else dtype)
+    shape = _checked_shape(shape)
+    checks.broadcasts_to("value", filling, shape, "the shape asked for")
+    return jnp.broadcast_to(filling, shape, out_sharding=out_sharding)
+
+  return init
+
+
+def zeros(
+  key: jax.Array, shape: Sequence[int], dtype: Any = None, out_sharding: OutSharding = None
+) -> jax.Array:
+  """An initializer that gives zeros.
+
+  >>> initializers.zeros(jax.random.key(0), (2,)).tolist()
+  [0.0, 0.0]
+  """
+  return constant(0)(key, shape, dtype, out_sharding)
+
+
+def ones(
+  key: jax.Array, shape: Sequence[int], dtype: Any = None, out_sharding: OutSharding = None
+) -> jax.Array:
+  """An initializer that gives ones.
+
+  >>> initializers.ones(jax.random.key(0), (2,)).tolist()
+  [1.0, 1.0]
+  """
+  return constant(1)(key, shape, dtype, out_sharding)
