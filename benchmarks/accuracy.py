@@ -11,7 +11,9 @@ from tests import activation_oracle as oracle
 
 
 def _text(units: float) -> str:
-  return "NaN or inf" if units == float("inf") else f"{units:.1f}" if units < 1e3 else f"{units:.0e}"
+  return (
+    "NaN or inf" if units == float("inf") else f"{units:.1f}" if units < 1e3 else f"{units:.0e}"
+  )
 
 
 def tables(rounds: int) -> Iterator[str]:

@@ -105,7 +105,7 @@ class Error(NamedTuple):
 
 
 def _error(actual, exact, slope, x):
-  if abs(exact) > LARGEST:
+  if abs(exact) > LARGEST * (1 + mpf(2) ** -25):
     units = 0 if actual == np.copysign(np.inf, float(mpmath.sign(exact))) else np.inf
   elif not np.isfinite(actual):
     units = np.inf

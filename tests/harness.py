@@ -16,6 +16,7 @@ from absl.testing import parameterized
 from jaxlib_ext import _cpu
 from tests import DEVICE
 
+jax.config.update("jax_num_cpu_devices", 8)
 try:
   jax.devices(DEVICE)
 except RuntimeError as error:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ext._src import checks
+from jax_ext._src.decay import decay
 from jax_ext._src.promotion import number, widen
 
 Axis = int | Sequence[int] | None
@@ -45,7 +46,9 @@ def _hide(x: jax.Array, where: jax.Array | None) -> jax.Array:
 def _peak(x: jax.Array, axes: Axes) -> jax.Array:
   """The maximum, kept above -inf so that subtracting it from -inf is not NaN."""
   real = jax.lax.stop_gradient(x).real
-  return jnp.maximum(real.max(axes, keepdims=True, initial=-jnp.inf), jnp.finfo(real.dtype).min)
+  return jnp.maximum(
+    real.max(axes, keepdims=True, initial=-jnp.inf), float(jnp.finfo(real.dtype).min)
+  )
 
 
 @jax.custom_jvp
@@ -57,6 +60,18 @@ def _below(x: jax.Array, peak: jax.Array) -> jax.Array:
 _below.defjvp(lambda primals, tangents: (_below(*primals), tangents[0]))
 
 
+@jax.custom_jvp
+def _terms(x: jax.Array, peak: jax.Array) -> jax.Array:
+  """exp(x - peak). XLA can fuse its own `exp` into a sum, unless a gradient needs the terms too."""
+  return jnp.exp(_below(x, peak))
+
+
+@_terms.defjvp
+def _terms_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+  terms = decay(_below(*primals), 1)
+  return terms, tangents[0] * terms
+
+
 def _total(weights: jax.Array, axes: Axes) -> jax.Array:
   """The sum, or 1 where there was nothing to sum. An addition keeps nothing for the gradient."""
   total = weights.sum(axes, keepdims=True)
@@ -64,7 +79,7 @@ def _total(weights: jax.Array, axes: Axes) -> jax.Array:
 
 
 def _normalise(x: jax.Array, axes: Axes) -> jax.Array:
-  weights = jnp.exp(_below(x, _peak(x, axes)))
+  weights = decay(_below(x, _peak(x, axes)), 1)
   return weights / _total(weights, axes)
 
 
@@ -105,8 +120,8 @@ def softmax(
 def _log_softmax(x: jax.Array, axes: Axes, where: jax.Array | None) -> jax.Array:
   (x,), narrow = widen(x)
   x = _hide(x, where)
-  shifted = _below(x, _peak(x, axes))
-  return narrow(_hide(shifted - jnp.log(_total(jnp.exp(shifted), axes)), where))
+  peak = _peak(x, axes)
+  return narrow(_hide(_below(x, peak) - jnp.log(_total(_terms(x, peak), axes)), where))
 
 
 def log_softmax(
@@ -159,7 +174,7 @@ def _logsumexp(
   if b is None:
     a = _hide(a, where)
     offset = _peak(a, axes)
-    terms = jnp.exp(_below(a, offset))
+    terms = _terms(a, offset)
   else:
     terms, offset = _weighted_terms(a, b, axes, where)
   total = terms.sum(axes, keepdims=True)

@@ -1,6 +1,7 @@
 """Scaling to zero mean and unit variance."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def standardize(
   Elements that `where` hides do not count in the moments. They are scaled like the rest if they are
   finite, and give 0 otherwise.
 
-  `algorithm="stable"` averages squared deviations. `"fast"` subtracts the squared mean from the
+  `algorithm="stable"` is accurate for any mean and size. `"fast"` always subtracts the squared mean from the
   mean square, which loses the variance when the mean is large.
 
   >>> [round(y, 4) for y in nn.standardize(jnp.array([10000.0, 10001.0, 10002.0])).tolist()]
@@ -54,36 +55,96 @@ def _standardize(
 ) -> jax.Array:
   (x, mean, variance, epsilon), narrow = widen(x, mean, variance, epsilon)
   if where is not None:
-    usable = where | jnp.isfinite(x)
-    x = jnp.where(usable, x, 0)
+    x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, where.shape))
+  if variance is None and not fast and not jnp.iscomplexobj(x):
+    deviation = x if mean is None else x - mean
+    result, _ = _by_own_moments(axes, mean is None, deviation, epsilon, where)
+    return narrow(_without_garbage(result, where))
 
-  def counted(array: jax.Array) -> jax.Array:
-    return array if where is None else jnp.where(where, array, 0)
-
-  def average(array: jax.Array) -> jax.Array:
-    return array.sum(axes, keepdims=True) / count(array.shape, axes, where, array.dtype)
-
-  if variance is None:
-    # The result does not depend on the unit, so take one in which squares cannot overflow.
-    unit = _unit(counted(x if mean is None else x - mean), axes)
-    x, epsilon = x * unit, jnp.maximum(epsilon * unit * unit, _floor(epsilon, unit))
-    mean = None if mean is None else mean * unit
-  if mean is None:
-    mean = average(counted(x))
-  deviation = x - mean
+  average = functools.partial(_average, axes=axes, where=where)
+  clean = _without_garbage(x, where)
+  mean = average(clean) if mean is None else mean
   if variance is None and fast:
-    variance = jnp.maximum(average(jnp.square(counted(x))) - jnp.square(mean), 0)
+    variance = jnp.maximum(average(jnp.square(_counted(x, where))) - jnp.square(mean), 0)
   elif variance is None:
-    variance = average(jnp.square(counted(deviation)))
-  result = deviation * jax.lax.rsqrt(variance + epsilon)
-  return narrow(result if where is None else jnp.where(usable, result, 0))
+    variance = average(jnp.square(_counted(x - mean, where)))
+  result = (clean - mean) * jax.lax.rsqrt(variance + epsilon)
+  return narrow(result if where is None else jnp.where(where | jnp.isfinite(x), result, 0))
 
 
-def _unit(x: jax.Array, axes: Axes) -> jax.Array:
-  size = jnp.abs(jax.lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
-  top = jnp.finfo(x.dtype).maxexp
-  return jnp.where(size > 2.0 ** (top // 4), 2.0 ** -(top * 5 // 8), 1.0)
+def _counted(array: jax.Array, where: jax.Array | None) -> jax.Array:
+  return array if where is None else jnp.where(where, array, 0)
 
 
-def _floor(epsilon: jax.Array, unit: jax.Array) -> jax.Array:
-  return jnp.where((unit < 1) & (epsilon > 0), 1e-30, -jnp.inf)
+def _without_garbage(array: jax.Array, where: jax.Array | None) -> jax.Array:
+  return array if where is None else jnp.where(where | jnp.isfinite(array), array, 0)
+
+
+def _average(array: jax.Array, axes: Axes, where: jax.Array | None) -> jax.Array:
+  total = _counted(array, where).sum(axes, keepdims=True)
+  return total / count(array.shape, axes, where, total.dtype)
+
+
+class _Moments(NamedTuple):
+  """The mean and variance of `x * unit - pivot`."""
+
+  unit: jax.Array
+  pivot: jax.Array
+  mean: jax.Array
+  variance: jax.Array
+
+
+def _moments(x: jax.Array, axes: Axes, where: jax.Array | None, centre: bool) -> _Moments:
+  average = functools.partial(_average, axes=axes, where=where)
+
+  def mean_of(array: jax.Array) -> jax.Array:
+    return average(array) if centre else jnp.zeros_like(average(array))
+
+  def careful() -> _Moments:
+    top = jnp.finfo(x.dtype).maxexp
+    size = jnp.abs(_counted(x, where)).max(axes, keepdims=True, initial=0)
+    shrink = 2.0 ** -(top * 5 // 8)  # Brings the square of the largest float into range.
+    unit = jnp.where(size > 2.0 ** (top // 4), shrink, jnp.ones_like(size))
+    pivot = mean_of(x * unit)
+    mean = mean_of(x * unit - pivot)
+    return _Moments(unit, pivot, mean, average(jnp.square(x * unit - pivot - mean)))
+
+  def careful_where_needed() -> _Moments:
+    mean, square = mean_of(x), average(jnp.square(x))
+    quick = _Moments(jnp.ones_like(mean), jnp.zeros_like(mean), mean, square - jnp.square(mean))
+    # With a mean this small, the subtraction loses less than one bit.
+    sound = (4 * jnp.square(mean) <= square) & (square < jnp.inf)
+
+    def redo(state: tuple[jax.Array, _Moments]) -> tuple[jax.Array, _Moments]:
+      chosen = jax.tree.map(functools.partial(jnp.where, sound), quick, careful())
+      return jnp.zeros_like(state[0]), chosen
+
+    # A loop that runs at most once: under `vmap`, `cond` would always run both branches.
+    return jax.lax.while_loop(lambda state: state[0], redo, (~sound.all(), quick))[1]
+
+  # On an accelerator, waiting for the test's result costs more than the work that it saves.
+  return jax.lax.platform_dependent(cpu=careful_where_needed, default=careful)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _by_own_moments(
+  axes: Axes, centre: bool, x: jax.Array, epsilon: jax.Array, where: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+  """The result, and the factor by which `x` was multiplied."""
+  unit, pivot, mean, variance = _moments(x, axes, where, centre)
+  # Equal elements leave only epsilon, which a small unit would flush to 0.
+  equal = variance == 0
+  factor = jax.lax.rsqrt(variance + jnp.where(equal, epsilon, epsilon * unit * unit))
+  return (x * unit - pivot - mean) * factor, jnp.where(equal, factor, factor * unit)
+
+
+@_by_own_moments.defjvp
+def _by_own_moments_jvp(axes: Axes, centre: bool, primals: Any, tangents: Any) -> Any:
+  (_, _, where), (d_x, d_epsilon, _) = primals, tangents
+  result, factor = _by_own_moments(axes, centre, *primals)
+  finite = _without_garbage(result, where)
+  # Scaling first puts it last in the transpose, where it fuses with the rest.
+  d_scaled = factor * d_x
+  d_deviation = d_scaled - _average(d_scaled, axes, where) if centre else d_scaled
+  stretch = _average(finite * d_scaled, axes, where) + factor * (factor * d_epsilon) / 2
+  return (result, factor), (d_deviation - finite * stretch, -factor * stretch)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.activations.calculus import at_least, at_most, with_derivatives, within
+from jax_ext._src.calculus import at_least, at_most, with_derivatives, within
 
 
 def _pass_where(inside: jax.Array, tangent: jax.Array) -> jax.Array:
@@ -70,36 +70,24 @@ def soft_sign(x: jax.Array) -> jax.Array:
   return x / (1 + jnp.abs(x)).astype(x.dtype) if jnp.iscomplexobj(x) else _real_soft_sign(x)
 
 
-def _radius(x: jax.Array, b: jax.Array) -> jax.Array:
-  """sqrt(x² + b), scaled down where the square would overflow."""
-  shrink = 2.0 ** -(jnp.finfo(x.dtype).maxexp // 2 + 2)
-  huge = jnp.abs(x) > 1 / (16 * shrink)
-  x, b = jnp.where(huge, x * shrink, x), jnp.where(huge, b * shrink * shrink, b)
-  root = jnp.sqrt(x * x + b)
-  return jnp.where(huge, root / shrink, root)
-
-
-def _cosine(x: jax.Array, b: jax.Array) -> jax.Array:
-  x = within(x, jnp.finfo(x.dtype).max / 8)
-  return x / _radius(x, b)
-
-
-def _over_radius(x: jax.Array, b: jax.Array) -> jax.Array:
-  return 1 / _radius(within(x, jnp.finfo(x.dtype).max), b)
+def _over_root(x: jax.Array, b: jax.Array) -> jax.Array:
+  """1 / sqrt(x² + b), for derivatives that have underflowed long before the square overflows."""
+  return jax.lax.rsqrt(jnp.square(within(x, float(jnp.finfo(x.dtype).max) ** 0.5 / 2)) + b)
 
 
 @with_derivatives(
-  lambda x, b: b / 2 * _over_radius(x, b) ** 2 * _over_radius(x, b),
-  lambda x, b: -_cosine(x, b) * _over_radius(x, b) ** 2 / 4,
+  lambda x, b: b / 2 * _over_root(x, b) ** 3,
+  lambda x, b: -within(x, float(jnp.finfo(x.dtype).max)) * _over_root(x, b) ** 3 / 4,
 )
 def _squareplus_slope(x: jax.Array, b: jax.Array) -> jax.Array:
-  radius = _radius(x, b)
-  below = b / 2 / (radius * (radius + jnp.abs(x)))
+  square = x * x + b
+  below = b / 2 / (square + jnp.abs(x) * jnp.sqrt(square))
   return jnp.where(x >= 0, 1 - below, below)
 
 
-@with_derivatives(_squareplus_slope, lambda x, b: _over_radius(x, b) / 4)
+@with_derivatives(_squareplus_slope, lambda x, b: 0.25 / jnp.hypot(x, jnp.sqrt(b)))
 def squareplus(x: jax.Array, b: jax.Array) -> jax.Array:
   # The values at x and -x multiply to b / 4, and the larger has no cancellation.
-  larger = _radius(x, b) / 2 + jnp.abs(x) / 2
+  square, size = x * x + b, jnp.abs(x)
+  larger = jnp.where(square == jnp.inf, size, (jnp.sqrt(square) + size) / 2)
   return jnp.where(x >= 0, larger, b / 4 / larger)

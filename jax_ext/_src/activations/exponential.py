@@ -5,8 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.activations.calculus import at_least, at_most, with_derivatives
 from jax_ext._src.activations.logistic import FAR
+from jax_ext._src.calculus import at_least, at_most, with_derivatives
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 

@@ -5,7 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.activations.calculus import at_least, with_derivatives, within
+from jax_ext._src.calculus import with_derivatives, within
+from jax_ext._src.decay import decay
 
 _FAR = 60.0  # Past this, even the square root of the density is 0 in float64.
 _DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
@@ -26,7 +27,7 @@ _TAIL_TERMS = (
 
 
 def _root_bell(x: jax.Array) -> jax.Array:
-  return jnp.exp(-0.25 * (x * x))
+  return decay(x * x, -0.25)
 
 
 def _tail(x: jax.Array, factor: jax.Array | float, added: jax.Array | float) -> jax.Array:
@@ -59,4 +60,6 @@ def _slope(x: jax.Array) -> jax.Array:
 @with_derivatives(_slope)
 def exact_gelu(x: jax.Array) -> jax.Array:
   near = within(x, _FAR)
-  return at_least(x, 0) - _tail(near, jnp.abs(near), 0.0)
+  positive = x >= 0
+  tail = _tail(near, jnp.where(positive, 1, near), 0.0)
+  return jnp.where(positive, x * (1 - tail), tail)

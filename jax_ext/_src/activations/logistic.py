@@ -9,37 +9,38 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.activations.calculus import at_least, on_complex, with_derivatives, within
+from jax_ext._src.calculus import at_least, on_complex, with_derivatives, within
+from jax_ext._src.decay import decay
 
 # Past this, even the square root of exp(-|x|) is 0 in float64. It stands in for infinity.
 FAR = 2000.0
 
 
-def decay(x: jax.Array) -> jax.Array:
-  return jnp.exp(-jnp.abs(x))
+def _e(x: jax.Array) -> jax.Array:
+  return decay(jnp.abs(x), -1)
 
 
-def root_decay(x: jax.Array) -> jax.Array:
+def _root_e(x: jax.Array) -> jax.Array:
   """For `(factor * root) * root`, which can be a normal number where e itself is flushed to 0."""
-  return jnp.exp(-0.5 * jnp.abs(x))
+  return decay(jnp.abs(x), -0.5)
 
 
 @with_derivatives(lambda x: -_tanh(0.5 * x) * _sigmoid_slope(x))
 def _sigmoid_slope(x: jax.Array) -> jax.Array:
-  e = decay(x)
+  e = _e(x)
   return e / jnp.square(1 + e)
 
 
 @on_complex(jax.lax.logistic)
 @with_derivatives(_sigmoid_slope)
 def sigmoid(x: jax.Array) -> jax.Array:
-  e = decay(x)
+  e = _e(x)
   return jnp.where(x >= 0, 1, e) / (1 + e)
 
 
 @with_derivatives(lambda x: -2 * _tanh(x) * _tanh_slope(x))
 def _tanh_slope(x: jax.Array) -> jax.Array:
-  e = decay(x)
+  e = _e(x)
   return jnp.square(2 * e / (1 + e * e))
 
 
@@ -54,7 +55,7 @@ def tanh(x: jax.Array) -> jax.Array:
 @on_complex(lambda x: jnp.logaddexp(x, 0))
 @with_derivatives(sigmoid)
 def softplus(x: jax.Array) -> jax.Array:
-  return at_least(x, 0) + jnp.log1p(decay(x))
+  return at_least(x, 0) + jnp.log1p(_e(x))
 
 
 def log_sigmoid(x: jax.Array) -> jax.Array:
@@ -62,7 +63,7 @@ def log_sigmoid(x: jax.Array) -> jax.Array:
 
 
 def _gated_slope_in_gate(x: jax.Array, gate: jax.Array) -> jax.Array:
-  root = root_decay(gate)
+  root = _root_e(gate)
   return x * root * (root / jnp.square(1 + root * root))
 
 
@@ -70,13 +71,13 @@ def _gated_slope_in_gate(x: jax.Array, gate: jax.Array) -> jax.Array:
 @with_derivatives(lambda _, gate: sigmoid(gate), _gated_slope_in_gate)
 def gated(x: jax.Array, gate: jax.Array) -> jax.Array:
   """x * sigmoid(gate)."""
-  root = root_decay(gate)
+  root = _root_e(gate)
   return jnp.where(gate >= 0, x, x * root * root) / (1 + root * root)
 
 
 def _self_gated_slope(gate: jax.Array, growth: jax.Array) -> jax.Array:
   """The derivative of x * sigmoid(gate(x)), where growth is x * gate'(x)."""
-  root = root_decay(gate)
+  root = _root_e(gate)
   e = root * root
   top = jnp.where(gate >= 0, 1 + e + growth * e, (1 + e + growth) * root * root)
   return top / jnp.square(1 + e)
@@ -115,18 +116,19 @@ def _mish_divisor(x: jax.Array, e: jax.Array) -> jax.Array:
 
 def _mish_slope(x: jax.Array) -> jax.Array:
   x = within(x, FAR)
-  root = root_decay(x)
+  root = _root_e(x)
   e = root * root
   divisor, growth = _mish_divisor(x, e), 4 * x * (1 + e)
-  above = (1 + 2 * e) * divisor + growth * e * e
+  above = (growth - 2 * divisor) * e * e
   below = ((2 + e) * divisor + growth) * root * root
-  return jnp.where(x >= 0, above, below) / jnp.square(divisor)
+  part = jnp.where(x >= 0, above, below) / jnp.square(divisor)
+  return part + jnp.where(x >= 0, 1, jnp.zeros_like(x))
 
 
 @on_complex(lambda x: x * tanh(softplus(x)))
 @with_derivatives(_mish_slope)
 def mish(x: jax.Array) -> jax.Array:
-  root = root_decay(x)
+  root = _root_e(x)
   e = root * root
   top = jnp.where(x >= 0, x * (1 + 2 * e), at_least(x, -FAR) * (2 + e) * root * root)
   return top / _mish_divisor(x, e)

@@ -19,12 +19,13 @@ _MODES: dict[str, Callable[[float, float], float]] = {
   "fan_avg": lambda inputs, outputs: (inputs + outputs) / 2,
   "fan_geo_avg": lambda inputs, outputs: (inputs * outputs) ** 0.5,
 }
-# The deviations of a standard normal that is cut at a size of 2: real, and complex.
+# The deviation of a standard normal that is cut at 2.
 _CUT = 2
 _CUT_DEVIATION = math.sqrt(
   1 - _CUT * math.sqrt(2 / math.pi) * math.exp(-(_CUT**2) / 2) / math.erf(_CUT / math.sqrt(2))
 )
-_COMPLEX_CUT_DEVIATION = math.sqrt(1 - _CUT**2 / math.expm1(_CUT**2))
+# JAX's figure for a complex one. The exact 0.962 would not reproduce its numbers.
+_COMPLEX_CUT_DEVIATION = 0.95311164380491208
 
 
 def _fans(shape: Shape, in_axis: Axis, out_axis: Axis, batch_axis: Axis) -> tuple[float, float]:

@@ -1,0 +1,67 @@
+"""Our names and signatures beside the installed JAX's, and the examples in our docstrings."""
+
+import doctest
+import importlib
+import inspect
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+
+import jax_ext
+from tests import harness
+
+MODULES = {
+  "jax_ext.nn": "jax.nn",
+  "jax_ext.nn.initializers": "jax.nn.initializers",
+  "jax_ext.initializers": "jax.nn.initializers",
+}
+PASSED_THROUGH = {"scaled_matmul", "scaled_dot_general", "get_scaled_dot_general_config"}
+CHANGED_DEFAULTS = {("standardize", "algorithm"): "stable"}
+
+
+def parameters(function):
+  return {
+    parameter.name: (parameter.kind, parameter.default)
+    for parameter in inspect.signature(function).parameters.values()
+  }
+
+
+class ApiTest(harness.TestCase):
+  @parameterized.parameters(*MODULES.items())
+  def test_names_and_signatures(self, ours, theirs):
+    ours, theirs = map(importlib.import_module, (ours, theirs))
+    names = [name for name in dir(theirs) if not name.startswith("_")]
+    self.assertContainsSubset(names, ours.__all__)
+    for name in names:
+      mine, original = getattr(ours, name), getattr(theirs, name)
+      self.assertEqual(mine is original, name in PASSED_THROUGH, name)
+      if inspect.ismodule(original) or inspect.isclass(original):
+        continue
+      wanted = {
+        key: (kind, CHANGED_DEFAULTS.get((name, key), default))
+        for key, (kind, default) in parameters(original).items()
+      }
+      actual = parameters(mine)
+      self.assertEqual({key: actual.get(key) for key in wanted}, wanted, name)
+      positional = [
+        key for key, (kind, _) in wanted.items() if kind != inspect.Parameter.KEYWORD_ONLY
+      ]
+      self.assertEqual(list(actual)[: len(positional)], positional, name)
+      for key in actual.keys() - wanted.keys():
+        self.assertIsNot(actual[key][1], inspect.Parameter.empty, f"{name} requires {key}")
+
+  @parameterized.parameters("nn", "initializers")
+  def test_every_function_has_an_example_that_runs(self, module):
+    module = getattr(jax_ext, module)
+    scope = {"jax": jax, "jnp": jnp, **vars(jax_ext)}
+    for name in set(module.__all__) - PASSED_THROUGH - {"initializers", "Initializer"}:
+      text = getattr(module, name).__doc__
+      result = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(text, scope, name, None, 0)
+      )
+      self.assertEqual((result.failed, result.attempted > 0), (0, True), name)
+
+
+if __name__ == "__main__":
+  absltest.main()
