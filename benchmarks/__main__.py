@@ -6,7 +6,7 @@ import importlib.metadata
 
 from benchmarks import machine
 
-SUITES = ("attention", "memory", "activations", "accuracy")
+SUITES = ("attention", "memory", "recurrent", "activations", "accuracy")
 
 
 def main() -> None:

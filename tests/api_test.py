@@ -7,6 +7,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
+from jax.experimental import rnn as jax_rnn
 
 import jax_ext
 from tests import harness
@@ -17,6 +18,8 @@ MODULES = {
   "jax_ext.initializers": "jax.nn.initializers",
 }
 PASSED_THROUGH = {"scaled_matmul", "scaled_dot_general", "get_scaled_dot_general_config"}
+RNN_NAMES = ["lstm", "lstm_ref", "init_lstm_weight", "get_num_params_in_lstm"]
+RNN_NAMES += ["unpack_lstm_weights", "swap_lstm_gates"]
 CHANGED_DEFAULTS = {("standardize", "algorithm"): "stable"}
 
 
@@ -38,20 +41,27 @@ class ApiTest(harness.TestCase):
       self.assertEqual(mine is original, name in PASSED_THROUGH, name)
       if inspect.ismodule(original) or inspect.isclass(original):
         continue
-      wanted = {
-        key: (kind, CHANGED_DEFAULTS.get((name, key), default))
-        for key, (kind, default) in parameters(original).items()
-      }
-      actual = parameters(mine)
-      self.assertEqual({key: actual.get(key) for key in wanted}, wanted, name)
-      positional = [
-        key for key, (kind, _) in wanted.items() if kind != inspect.Parameter.KEYWORD_ONLY
-      ]
-      self.assertEqual(list(actual)[: len(positional)], positional, name)
-      for key in actual.keys() - wanted.keys():
-        self.assertIsNot(actual[key][1], inspect.Parameter.empty, f"{name} requires {key}")
+      self.assert_accepts(name, mine, original)
 
-  @parameterized.parameters("nn", "initializers")
+  @parameterized.parameters(*RNN_NAMES)
+  def test_recurrent_signatures(self, name):
+    self.assert_accepts(name, getattr(jax_ext.rnn, name), getattr(jax_rnn, name))
+
+  def assert_accepts(self, name, mine, original):
+    wanted = {
+      key: (kind, CHANGED_DEFAULTS.get((name, key), default))
+      for key, (kind, default) in parameters(original).items()
+    }
+    actual = parameters(mine)
+    self.assertEqual({key: actual.get(key) for key in wanted}, wanted, name)
+    positional = [
+      key for key, (kind, _) in wanted.items() if kind != inspect.Parameter.KEYWORD_ONLY
+    ]
+    self.assertEqual(list(actual)[: len(positional)], positional, name)
+    for key in actual.keys() - wanted.keys():
+      self.assertIsNot(actual[key][1], inspect.Parameter.empty, f"{name} requires {key}")
+
+  @parameterized.parameters("nn", "initializers", "rnn")
   def test_every_function_has_an_example_that_runs(self, module):
     module = getattr(jax_ext, module)
     scope = {"jax": jax, "jnp": jnp, **vars(jax_ext)}

@@ -132,6 +132,28 @@ class BoundaryTest(harness.TestCase):
         {"scale": np.float64(1)} | attributes,
       )
 
+  @parameterized.parameters(
+    ({"weights": zeros(83)}, {}, {}, r"weights: expected shape \(84\)"),
+    ({"x": zeros(4, 2)}, {}, {}, "too few axes"),
+    ({"h_0": zeros(1, 3, 3)}, {}, {}, "h_0: expected shape"),
+    ({"lengths": zeros(4)}, {}, {}, "lengths: expected int32"),
+    ({"resets": zeros(4, 6, dtype=bool)}, {}, {}, "resets: expected shape"),
+    ({}, {"y": zeros(4, 5, 2)}, {}, "y: expected shape"),
+    ({}, {"saved": zeros(4, 5, 17)}, {}, "saved: expected shape"),
+    ({}, {}, {"cell": "mystery"}, "cell: "),
+    ({}, {}, {"layers": np.int64(2**62)}, "layers: "),
+    ({}, {}, {"units": np.int64(-3)}, "units"),
+  )
+  def test_rnn_refuses_bad_calls(self, operands, results, attributes, pattern):
+    good = {"cell": "lstm", "layers": np.int64(1), "units": np.int64(3)}
+    with self.assertRaisesRegex(Exception, f"jax_ext: .*{pattern}"):
+      self.call(
+        "jax_ext_rnn_forward_v1",
+        {"x": zeros(4, 5, 2), "weights": zeros(84)} | operands,
+        {"y": zeros(4, 5, 3)} | results,
+        good | {"bidirectional": False, "reverse": False, "biases": True} | attributes,
+      )
+
 
 if __name__ == "__main__":
   absltest.main()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jax_ext import nn
+from jax_ext import nn, rnn
 from tests import harness
 
 jax.config.update("jax_enable_checks", True)
@@ -32,9 +32,15 @@ def attention(implementation, query, key, value, bias):
   )
 
 
+def lstm(implementation, x, h_0, c_0, weights):
+  lengths = jnp.array([3, 2])
+  return rnn.lstm(x, h_0, c_0, weights, lengths, 2, 3, 1, 0.0, False, implementation=implementation)
+
+
 # Each operation takes an implementation and then four float arrays.
 OPERATIONS = {
   "attention": (attention, normal((2, 5, 4, 3), (2, 6, 2, 3), (2, 6, 2, 2), (4, 5, 6))),
+  "lstm": (lstm, normal((2, 3, 2), (1, 2, 3), (1, 2, 3), (84,))),
 }
 EVERY = (0, 1, 2, 3)
 

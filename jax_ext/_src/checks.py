@@ -1,5 +1,6 @@
 """Checks of arguments. Each error names the argument, what was expected and what came."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -122,6 +123,28 @@ def lengths(name: str, value: Any, limit: int) -> jax.Array:
     if low < 0 or (isinstance(limit, int) and high > limit):
       raise ValueError(f"{name}: expected values from 0 to {limit}, got {low if low < 0 else high}")
   return saturating_int32(array)
+
+
+def dropout(name: str, rate: Any, key: Any) -> float:
+  """A static rate, which comes with a random key unless it is 0."""
+  if isinstance(rate, (jax.core.Tracer, str)) or np.ndim(rate) != 0 or rate is None:
+    raise TypeError(f"{name}: expected a static number, got {rate!r}")
+  if not 0 <= rate < 1:
+    raise ValueError(f"{name}: expected a rate of at least 0 and below 1, got {rate}")
+  if rate > 0 and key is None:
+    raise ValueError(f"dropout_key: expected a random key, because {name} is {rate}, got None")
+  return float(rate)
+
+
+def random_key(name: str, value: Any) -> jax.Array:
+  """One key, typed or raw, as a typed key."""
+  key = as_array(name, value)
+  if key.dtype == np.uint32 and key.ndim == 1:
+    with contextlib.suppress(TypeError):
+      key = jax.random.wrap_key_data(key)
+  if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim != 0:
+    raise ValueError(f"{name}: expected one random key, got {key.dtype} of shape {key.shape}")
+  return key
 
 
 def implementation(value: Any) -> str | None:

@@ -28,6 +28,7 @@ from jax_ext._src.operation import (
   Shapes,
   choose_backend,
   derivative_name,
+  sum_to,
 )
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -219,9 +220,8 @@ def _backward_transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) 
   results = {}
   for name, tangent in tangents.items():
     if aval := unknown.get(derivative_name(name)):
-      shared = tuple(axis for axis in range(call.mapped) if aval.shape[axis] == 1)
       whole = jnp.broadcast_to(tangent, (*sizes, *aval.shape[call.mapped :]))
-      results[derivative_name(name)] = whole.sum(shared, keepdims=True)
+      results[derivative_name(name)] = sum_to(whole, aval.shape)
   return [results.get(name) for name in call.arguments]
 
 

@@ -111,6 +111,12 @@ def widened(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
   return jax.ShapeDtypeStruct(shape.shape, compute_type(shape.dtype))
 
 
+def sum_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+  """Sums over the axes where `shape`, of the same rank, has size 1."""
+  axes = tuple(axis for axis, size in enumerate(shape) if size != array.shape[axis])
+  return array.sum(axes, keepdims=True) if axes else array
+
+
 def choose_backend(operation: Operation, operands: Shapes, platform: str | None) -> Backend | None:
   """The back end that serves a problem on a platform. None stands for the reference."""
   backends = {backend.name: backend for backend in operation.backends()}

@@ -27,8 +27,8 @@ def standardize(
   Elements that `where` hides do not count in the moments. They are scaled like the rest if they are
   finite, and give 0 otherwise.
 
-  `algorithm="stable"` is accurate for any mean and size. `"fast"` always subtracts the squared mean from the
-  mean square, which loses the variance when the mean is large.
+  `algorithm="stable"` is accurate for any mean and size. `"fast"` always subtracts the squared
+  mean from the mean square, which loses the variance when the mean is large.
 
   >>> [round(y, 4) for y in nn.standardize(jnp.array([10000.0, 10001.0, 10002.0])).tolist()]
   [-1.2247, 0.0, 1.2247]

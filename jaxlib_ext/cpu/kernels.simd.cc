@@ -1,12 +1,14 @@
 #include "jaxlib_ext/cpu/kernels.h"
 
 #include "jaxlib_ext/cpu/attention/kernels.h"
+#include "jaxlib_ext/cpu/rnn/kernels.h"
 #include "jaxlib_ext/cpu/simd/peak.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
 template <class T>
-constexpr Kernels kKernelsFor = {AttendForward<T>, AttendBackward<T>, SpinMultiplyAdds<T>};
+constexpr Kernels kKernelsFor = {AttendForward<T>, AttendBackward<T>, RecurForward<T>,
+                                 RecurBackward<T>, SpinMultiplyAdds<T>};
 
 extern const KernelsByType kKernels;
 const KernelsByType kKernels = {kKernelsFor<float>, kKernelsFor<double>};

@@ -4,6 +4,7 @@
 
 #include "jaxlib_ext/cpu/attention/operations.h"
 #include "jaxlib_ext/cpu/instruction_set.h"
+#include "jaxlib_ext/cpu/rnn/operations.h"
 
 namespace jax_ext {
 namespace {
@@ -21,6 +22,8 @@ py::dict Targets() {
   py::dict targets;
   targets["jax_ext_attention_forward_v1"] = Capsule<AttentionForward>();
   targets["jax_ext_attention_backward_v1"] = Capsule<AttentionBackward>();
+  targets["jax_ext_rnn_forward_v1"] = Capsule<RnnForward>();
+  targets["jax_ext_rnn_backward_v1"] = Capsule<RnnBackward>();
   return targets;
 }
 

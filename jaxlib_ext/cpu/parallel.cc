@@ -17,8 +17,6 @@ namespace jax_ext {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-// About 20 microseconds of arithmetic, which is what waking a thread takes.
-constexpr double kMultiplyAddsPerWorker = 1e6;
 // Longer than the usual wait at the end of a phase, far shorter than a time slice.
 constexpr std::chrono::microseconds kSpinTime{100};
 
@@ -128,8 +126,8 @@ class Queue {
 Team::Team(int64_t pool_threads, Callback<Job> schedule)
     : threads_(Clamp(pool_threads, 1, kMaxThreads)), schedule_(schedule) {}
 
-int Team::WorkersFor(double multiply_adds, int64_t tasks) const {
-  const double worthwhile = multiply_adds / kMultiplyAddsPerWorker;
+int Team::WorkersFor(double multiply_adds, int64_t tasks, double least_for_each) const {
+  const double worthwhile = multiply_adds / least_for_each;
   int64_t workers = worthwhile < threads_ ? static_cast<int64_t>(worthwhile) : threads_;
   if (const int forced = forced_threads) workers = forced;
   return Max(1, Min(workers, tasks));

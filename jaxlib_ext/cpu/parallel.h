@@ -33,7 +33,8 @@ class Team {
   Team(int64_t pool_threads, Callback<Job> schedule);
 
   // How many workers are worth waking for `multiply_adds` of work in `tasks` independent pieces.
-  int WorkersFor(double multiply_adds, int64_t tasks) const;
+  // The default for each is about 20 microseconds of arithmetic, which is what waking one takes.
+  int WorkersFor(double multiply_adds, int64_t tasks, double least_for_each = 1e6) const;
 
   // Calls task(worker, phase, index) for each index below `tasks` in each phase, and finishes a
   // phase before it starts the next. Tasks must not throw. They run with denormals flushed.

@@ -1,5 +1,6 @@
 #include "jaxlib_ext/cpu/scratch.h"
 
+#include <mutex>
 #include <new>
 
 #include "jaxlib_ext/cpu/tensor.h"
@@ -16,6 +17,55 @@ int64_t CheckedProduct(int64_t a, int64_t b) {
   return product;
 }
 
+class SpareBlocks {
+ public:
+  static SpareBlocks& Get() {
+    static auto* blocks = new SpareBlocks;  // Never destroyed: kernels may outlive main.
+    return *blocks;
+  }
+
+  Scratch::Block Take(int64_t bytes) {
+    if (bytes >= kSmallestKept) {
+      std::lock_guard<std::mutex> lock(mutex_);
+      int best = -1;
+      for (int i = 0; i < count_; ++i) {
+        if (blocks_[i].bytes < bytes || blocks_[i].bytes > 4 * bytes) continue;
+        if (best < 0 || blocks_[i].bytes <= blocks_[best].bytes) best = i;
+      }
+      if (best >= 0) return Remove(best);
+    }
+    return {static_cast<char*>(::operator new(bytes, std::align_val_t{kAlignment})), bytes};
+  }
+
+  void Keep(Scratch::Block block) {
+    if (block.bytes < kSmallestKept || block.bytes > kMostKeptBytes) return Free(block);
+    std::lock_guard<std::mutex> lock(mutex_);
+    while (count_ == kMostKept || bytes_ + block.bytes > kMostKeptBytes) Free(Remove(0));
+    blocks_[count_++] = block;
+    bytes_ += block.bytes;
+  }
+
+ private:
+  static constexpr int kMostKept = 16;
+  static constexpr int64_t kSmallestKept = 64 << 10, kMostKeptBytes = 128 << 20;
+
+  static void Free(Scratch::Block block) {
+    ::operator delete(block.memory, std::align_val_t{kAlignment});
+  }
+
+  Scratch::Block Remove(int index) {
+    const Scratch::Block block = blocks_[index];
+    for (--count_; index < count_; ++index) blocks_[index] = blocks_[index + 1];
+    bytes_ -= block.bytes;
+    return block;
+  }
+
+  std::mutex mutex_;
+  Scratch::Block blocks_[kMostKept];  // Oldest first.
+  int count_ = 0;
+  int64_t bytes_ = 0;
+};
+
 }  // namespace
 
 void* Arena::TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes) {
@@ -26,9 +76,8 @@ void* Arena::TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes) {
 
 Scratch::Scratch(int64_t shares, int64_t share_bytes)
     : share_bytes_(RoundUp(share_bytes, kAlignment)),
-      memory_(static_cast<char*>(
-          ::operator new(CheckedProduct(shares, share_bytes_), std::align_val_t{kAlignment}))) {}
+      block_(SpareBlocks::Get().Take(CheckedProduct(shares, share_bytes_))) {}
 
-Scratch::~Scratch() { ::operator delete(memory_, std::align_val_t{kAlignment}); }
+Scratch::~Scratch() { SpareBlocks::Get().Keep(block_); }
 
 }  // namespace jax_ext

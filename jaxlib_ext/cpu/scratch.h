@@ -24,6 +24,9 @@ class Arena {
 };
 
 // Equal, uninitialised shares of one allocation. Throws std::bad_alloc.
+//
+// A few blocks are kept for later calls: the page faults of fresh memory can cost as much as the
+// arithmetic done in it.
 class Scratch {
  public:
   Scratch(int64_t shares, int64_t share_bytes);
@@ -31,11 +34,16 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  char* Share(int64_t index) const { return memory_ + index * share_bytes_; }
+  char* Share(int64_t index) const { return block_.memory + index * share_bytes_; }
+
+  struct Block {
+    char* memory;
+    int64_t bytes;
+  };
 
  private:
   int64_t share_bytes_;
-  char* memory_;
+  Block block_;
 };
 
 // One `Workspace` for each worker. Its constructor takes an Arena and then `shape`.

@@ -27,6 +27,26 @@ constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t Max(int64_t a, int64_t b) { return a < b ? b : a; }
 constexpr int64_t Clamp(int64_t a, int64_t low, int64_t high) { return Min(Max(a, low), high); }
 
+// The indices from `begin` up to `end`.
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  Range Within(Range other) const { return {Max(begin, other.begin), Min(end, other.end)}; }
+  Range Spanning(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {Min(begin, other.begin), Max(end, other.end)};
+  }
+};
+
+// One of `shares` nearly equal parts of `size` indices, which begin at multiples of `grain`.
+constexpr Range Share(int64_t size, int64_t shares, int64_t index, int64_t grain = 1) {
+  const int64_t grains = CeilDiv(size, grain);
+  return {Min(size, CeilDiv(grains * index, shares) * grain),
+          Min(size, CeilDiv(grains * (index + 1), shares) * grain)};
+}
+
 // The leading axes that all operands of a call share. An operand broadcasts along those where
 // its own size is 1.
 struct Batch {

@@ -124,7 +124,7 @@ def _preset(name: str, scale: float, mode: str, distribution: str) -> Callable[.
     return variance_scaling(scale, mode, distribution, in_axis, out_axis, batch_axis, dtype)
 
   preset.__name__ = preset.__qualname__ = name
-  preset.__doc__ = f"""`variance_scaling({scale}, "{mode}", "{distribution}")`, with its other options.
+  preset.__doc__ = f"""`variance_scaling({scale}, "{mode}", "{distribution}")`.
 
   >>> initializers.{name}()(jax.random.key(0), (3, 4)).shape
   (3, 4)

@@ -41,7 +41,7 @@ class Pair {
       panel_.Assign(p_, pair.example, first_row + first, count);
       started_ = false;
       EachTile(panel_.seen_by_any.Within({pair.first_key, pair.end_key}), kKeyTile,
-               [&](KeyRange range) {
+               [&](Range range) {
                  const Tile<T> tile(p_, panel_, range);
                  if (tile.keys().empty()) return;
                  if (!started_) StartPanel();
@@ -63,13 +63,13 @@ class Pair {
  private:
   static constexpr int kWidth = kPanelWidth<T>;
 
-  StoredRows Stored(const Tensor& tensor, KeyRange keys, int64_t width) const {
+  StoredRows Stored(const Tensor& tensor, Range keys, int64_t width) const {
     return KeyRows(tensor.Select(p_.batch, pair_->example), pair_->key_head, keys, width);
   }
 
   // Extends the range of keys that have been copied, and whose gradients have been zeroed.
-  void Stage(KeyRange needed) {
-    const auto copy = [&](KeyRange keys) {
+  void Stage(Range needed) {
+    const auto copy = [&](Range keys) {
       if (keys.empty()) return;
       const int64_t at = keys.begin - pair_->first_key;
       keys_.Extend(Stored(p_.key, keys, p_.width), keys.begin);
@@ -78,7 +78,7 @@ class Pair {
       Fill(d_keys_ + at * stride_, keys.size() * stride_, T{0});
       Fill(d_values_ + at * value_stride_, keys.size() * value_stride_, T{0});
     };
-    const KeyRange held = keys_.held();
+    const Range held = keys_.held();
     if (held.empty()) return copy(needed);
     copy({needed.begin, held.begin});
     copy({held.end, needed.end});
@@ -174,7 +174,7 @@ class Pair {
     if (p_.d_bias) AddToBias(tile.keys());
   }
 
-  void AddToBias(KeyRange keys) const {
+  void AddToBias(Range keys) const {
     char* starts[kWidth];
     const StoredRows rows =
         panel_.PairRows(pair_->gradients.bias.Select(p_.batch, panel_.example), keys, starts);

@@ -65,7 +65,7 @@ class Stream {
         spare_(arena.Take<T>(kStreamTile, kWidth)),
         values_(arena, kStreamTile, p.value_width) {}
 
-  void Run(const Panel<T>& panel, KeyRange keys, const Partial<T>& result) {
+  void Run(const Panel<T>& panel, Range keys, const Partial<T>& result) {
     result.softmax->Reset();
     Fill(result.sums, panel.rows * result.stride, T{0});
     Fill(logits_, kStreamTile * kWidth, T{0});  // The products leave the unused lanes alone.
@@ -73,7 +73,7 @@ class Stream {
     Pack<T>::Copy(panel.QueryRows(p_, p_.query, p_.width, starts), {queries_, stride_}, p_.scale);
     const Slice key = p_.key.Select(p_.batch, panel.example);
     const Slice value = p_.value.Select(p_.batch, panel.example);
-    EachTile(keys, kStreamTile, [&](KeyRange range) {
+    EachTile(keys, kStreamTile, [&](Range range) {
       const Tile<T> tile(p_, panel, range);
       if (tile.keys().empty()) return;
       const int64_t count = tile.keys().size();
@@ -105,11 +105,11 @@ class Stream {
 
   void Score(int64_t row, StoredRows stored) const {
     Rows<const T> keys = InPlace(stored);
-    if (!UsableInPlace(stored)) {
+    if (stored.type != kTypeOf<T>) {
       Pack<T>::Copy(stored, {keys_, stride_});
       keys = {keys_, stride_};
     }
-    MultiplyTransposed<T>(head_rows_, stored.count, stride_ / kLanes<T>,
+    MultiplyTransposed<T>(head_rows_, stored.count, stored.width,
                           {queries_ + row * stride_, stride_}, keys, logits_ + row, 1, kWidth);
   }
 
@@ -156,7 +156,7 @@ void AttendFewRows(const AttentionProblem& p, const Team& team) {
              Panel<T> panel;
              panel.Assign(p, index / panels_each, first_row, Min(panel_rows, rows - first_row));
              // Only the keys that are seen are split, so that the cost follows their number.
-             const KeyRange seen = panel.seen_by_any;
+             const Range seen = panel.seen_by_any;
              const int64_t used = Clamp(seen.size() / kMinSplitKeys, 1, splits);
              if (split >= used) return;
              const Partial<T> result = partials[splits > 1 ? task : worker];

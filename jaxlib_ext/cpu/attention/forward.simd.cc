@@ -32,7 +32,7 @@ class Block {
 
   void Run(int64_t example, int64_t key_head, int64_t first_row, int64_t rows) {
     int64_t panels = 0;
-    KeyRange seen{0, 0};
+    Range seen{0, 0};
     EachPanel<T>(rows, [&](int64_t first, int64_t count) {
       State& state = states_[panels];
       state.queries = queries_ + panels * kWidth * p_.width;
@@ -43,7 +43,7 @@ class Block {
       ++panels;
     });
     const Slice key = p_.key.Select(p_.batch, example), value = p_.value.Select(p_.batch, example);
-    EachTile(seen, kKeyTile, [&](KeyRange range) {
+    EachTile(seen, kKeyTile, [&](Range range) {
       bool staged = false;
       for (State* state = states_; state < states_ + panels; ++state) {
         const Tile<T> tile(p_, state->panel, range);

@@ -12,13 +12,13 @@ class Tile {
   static constexpr int kWidth = kPanelWidth<T>;
 
   // The part of `candidates`, at most kKeyTile keys, that any row of the panel may see.
-  Tile(const AttentionProblem& problem, const Panel<T>& panel, KeyRange candidates)
+  Tile(const AttentionProblem& problem, const Panel<T>& panel, Range candidates)
       : p_(problem), panel_(panel), keys_(candidates.Within(panel.seen_by_any)) {
     if (p_.mask && !keys_.empty()) TrimToMask();
     ragged_ = keys_.begin < panel.seen_by_all.begin || keys_.end > panel.seen_by_all.end;
   }
 
-  KeyRange keys() const { return keys_; }
+  Range keys() const { return keys_; }
   bool MayExclude() const { return ragged_ || masked_ || p_.bias; }
 
   // `logits` holds the scaled products, and `spare` is as large.
@@ -88,7 +88,7 @@ class Tile {
 
   const AttentionProblem& p_;
   const Panel<T>& panel_;
-  KeyRange keys_;
+  Range keys_;
   bool ragged_ = false;  // The rows' ranges differ inside the tile.
   bool masked_ = false;  // The mask hides something inside the tile.
 };

@@ -10,31 +10,19 @@ namespace jax_ext::JAX_EXT_ISA {
 // With its logits, a panel's operand stays in a 32 KiB first-level cache at the usual widths.
 constexpr int64_t kKeyTile = 64;
 
-struct KeyRange {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-  KeyRange Within(KeyRange other) const { return {Max(begin, other.begin), Min(end, other.end)}; }
-  KeyRange Spanning(KeyRange other) const {
-    if (empty() || other.empty()) return empty() ? other : *this;
-    return {Min(begin, other.begin), Max(end, other.end)};
-  }
-};
-
 // Calls function(tile) for the parts of `keys` between multiples of `size`. A fixed grid keeps
 // each row's sums the same however rows are grouped into tasks.
 template <class Function>
-JAX_EXT_INLINE void EachTile(KeyRange keys, int64_t size, const Function& function) {
+JAX_EXT_INLINE void EachTile(Range keys, int64_t size, const Function& function) {
   for (int64_t begin = keys.begin; begin < keys.end;) {
     const int64_t end = Min(keys.end, RoundUp(begin + 1, size));
-    function(KeyRange{begin, end});
+    function(Range{begin, end});
     begin = end;
   }
 }
 
 // One key head's rows of a key, a value or their gradients.
-inline StoredRows KeyRows(const Slice& slice, int64_t key_head, KeyRange keys, int64_t width) {
+inline StoredRows KeyRows(const Slice& slice, int64_t key_head, Range keys, int64_t width) {
   return {slice.type, keys.size(), width, slice.At(keys.begin, key_head), slice.stride[0]};
 }
 
@@ -46,8 +34,8 @@ struct Panel {
 
   int64_t example, rows, vectors;
   int64_t position[kWidth], head[kWidth];
-  KeyRange keys[kWidth];  // What the window and the lengths leave to each row.
-  KeyRange seen_by_any, seen_by_all;
+  Range keys[kWidth];  // What the window and the lengths leave to each row.
+  Range seen_by_any, seen_by_all;
   Slice bias, mask;
 
   void Assign(const AttentionProblem& p, int64_t batch_index, int64_t first_row, int64_t count) {
@@ -55,7 +43,7 @@ struct Panel {
     bias = p.bias.Select(p.batch, example);
     mask = p.mask.Select(p.batch, example);
     const int64_t query_length = Number(p, p.query_lengths, p.queries);
-    const KeyRange valid{0, Min(p.keys, Number(p, p.key_lengths, p.keys))};
+    const Range valid{0, Min(p.keys, Number(p, p.key_lengths, p.keys))};
     const int64_t left = Clamp(Number(p, p.left_windows, p.left_window), 0, p.left_window);
     const int64_t right = Clamp(Number(p, p.right_windows, p.right_window), 0, p.right_window);
     seen_by_any = {0, 0}, seen_by_all = valid;
@@ -83,7 +71,7 @@ struct Panel {
   }
 
   // Its rows of a slice that broadcasts to (N, T, S): one element wide if keys share it.
-  StoredRows PairRows(const Slice& slice, KeyRange tile, char** starts) const {
+  StoredRows PairRows(const Slice& slice, Range tile, char** starts) const {
     for (int row = 0; row < rows; ++row) {
       starts[row] = slice.At(head[row], position[row], tile.begin);
     }

@@ -22,7 +22,7 @@ class Staged {
 
   // Copies keys that adjoin the ones already held.
   void Extend(StoredRows rows, int64_t first_key) {
-    KeyRange added{first_key, first_key + rows.count};
+    Range added{first_key, first_key + rows.count};
     held_ = held_.Spanning(added);
     if (!Pack<T>::Copy(rows, {exact_ + Offset(first_key), stride_}) && finite_) {
       finite_ = false, added = held_;
@@ -36,14 +36,14 @@ class Staged {
     Extend(rows, first_key);
   }
 
-  KeyRange held() const { return held_; }
+  Range held() const { return held_; }
   bool finite() const { return finite_; }
   int64_t stride() const { return stride_; }
   const T* Exact(int64_t key) const { return exact_ + Offset(key); }
   const T* Finite(int64_t key) const { return (finite_ ? exact_ : cleaned_) + Offset(key); }
 
   // Adds what Finite left out to sums[row * row_stride + column * column_stride].
-  [[gnu::noinline]] void AddLeftOut(KeyRange keys, int64_t rows, const T* logits, T* sums,
+  [[gnu::noinline]] void AddLeftOut(Range keys, int64_t rows, const T* logits, T* sums,
                                     int64_t row_stride, int64_t column_stride) const {
     for (int64_t key = keys.begin; key < keys.end; ++key, logits += kPanelWidth<T>) {
       const T* values = Exact(key);
@@ -64,7 +64,7 @@ class Staged {
   int64_t width_, stride_;
   T *exact_, *cleaned_;
   int64_t first_key_ = 0;
-  KeyRange held_{0, 0};
+  Range held_{0, 0};
   bool finite_ = true;
 };
 

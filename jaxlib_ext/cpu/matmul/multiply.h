@@ -35,10 +35,11 @@ template <class T>
 void Multiply(int64_t rows, int64_t vectors, int64_t depth, Scalars<T> a, Rows<const T> b,
               Rows<T> c, Update update, const T* column_scale = nullptr);
 
-// c[i * c_row_stride + j * c_column_stride] = a[i] . b[j], for rows that are `vectors` vectors
-// long. This is the faster product when `a` has too few rows to repay a transpose.
+// c[i * c_row_stride + j * c_column_stride] = a[i] . b[j], for rows of `width` elements. Only
+// those of `a` need padding, with zeros. This is the faster product when `a` has too few rows to
+// repay a transpose.
 template <class T>
-void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t vectors, Rows<const T> a,
+void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t width, Rows<const T> a,
                         Rows<const T> b, T* c, int64_t c_row_stride, int64_t c_column_stride);
 
 }  // namespace jax_ext::JAX_EXT_ISA

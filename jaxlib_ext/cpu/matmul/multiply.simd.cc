@@ -1,7 +1,7 @@
 #include "jaxlib_ext/cpu/matmul/multiply.h"
 
 #include "jaxlib_ext/cpu/simd/shuffle.h"
-#include "jaxlib_ext/cpu/tensor.h"
+#include "jaxlib_ext/cpu/simd/storage.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
@@ -73,7 +73,7 @@ void MultiplyPanel(int64_t rows, int64_t depth, Scalars<T> a, Rows<const T> b, R
 
 // Height rows of `a` against as many rows of b as make one vector of results.
 template <int Height, class T>
-void MultiplyTransposedRows(int64_t b_rows, int64_t vectors, Rows<const T> a, Rows<const T> b, T* c,
+void MultiplyTransposedRows(int64_t b_rows, int64_t width, Rows<const T> a, Rows<const T> b, T* c,
                             int64_t c_row_stride, int64_t c_column_stride) {
   constexpr int kOthers = kLanes<T> / Height;
   for (int64_t first = 0; first < b_rows; first += kOthers) {
@@ -83,13 +83,17 @@ void MultiplyTransposedRows(int64_t b_rows, int64_t vectors, Rows<const T> a, Ro
     Vector<T> sums[kLanes<T>];
     JAX_EXT_UNROLL
     for (int i = 0; i < kLanes<T>; ++i) sums[i] = Vector<T>{};
-    for (int64_t at = 0; at < vectors * kLanes<T>; at += kLanes<T>) {
+    EachVector<T>(width, [&](int64_t at, int64_t end) __attribute__((always_inline)) {
       JAX_EXT_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) {
-        sums[i] = MultiplyAdd(Load(a.data + i % Height * a.stride + at),
-                              Load(others[i / Height] + at), sums[i]);
+      for (int j = 0; j < kOthers; ++j) {
+        const Vector<T> other = Read(Native<T>{}, others[j], at, end);
+        JAX_EXT_UNROLL
+        for (int i = 0; i < Height; ++i) {
+          Vector<T>& sum = sums[j * Height + i];
+          sum = MultiplyAdd(Load(a.data + i * a.stride + at), other, sum);
+        }
       }
-    }
+    });
     T totals[kLanes<T>];
     Store(totals, SumEach<T>(sums));
     for (int64_t j = 0; j < Min(kOthers, b_rows - first); ++j) {
@@ -120,13 +124,13 @@ void Multiply(int64_t rows, int64_t vectors, int64_t depth, Scalars<T> a, Rows<c
 }
 
 template <class T>
-void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t vectors, Rows<const T> a,
+void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t width, Rows<const T> a,
                         Rows<const T> b, T* c, int64_t c_row_stride, int64_t c_column_stride) {
   constexpr int kMaxHeightLog = kLanes<T> >= 4 ? 2 : 1;
   while (a_rows > 0) {
     WithConstant<kMaxHeightLog + 1>(a_rows >= 4 ? 3 : Min(a_rows, 2), [&](auto constant) {
       constexpr int kHeight = 1 << (constant() - 1);
-      MultiplyTransposedRows<kHeight>(b_rows, vectors, a, b, c, c_row_stride, c_column_stride);
+      MultiplyTransposedRows<kHeight>(b_rows, width, a, b, c, c_row_stride, c_column_stride);
       a_rows -= kHeight;
       a.data += kHeight * a.stride;
       c += kHeight * c_row_stride;

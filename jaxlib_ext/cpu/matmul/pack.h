@@ -15,8 +15,20 @@ struct StoredRows {
   char* first;
   int64_t stride_bytes;
   char* const* starts = nullptr;
+  int64_t offset_bytes = 0;  // Added to each listed start.
 
-  char* operator[](int64_t row) const { return starts ? starts[row] : first + row * stride_bytes; }
+  char* operator[](int64_t row) const {
+    if (!starts) return first + row * stride_bytes;
+    return starts[row] ? starts[row] + offset_bytes : nullptr;
+  }
+
+  StoredRows Block(Range rows, Range columns) const {
+    const int64_t skipped = columns.begin * SizeOf(type);
+    if (!starts)
+      return {type, rows.size(), columns.size(), (*this)[rows.begin] + skipped, stride_bytes};
+    return {type, rows.size(),         columns.size(),        nullptr,
+            0,    starts + rows.begin, offset_bytes + skipped};
+  }
 };
 
 inline StoredRows ListedRows(Type type, int64_t count, int64_t width, char* const* starts) {

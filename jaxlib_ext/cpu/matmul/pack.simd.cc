@@ -6,15 +6,6 @@
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
-// Calls function(column, end) for each vector of a row. Whole vectors get a constant distance to
-// their end, so that their loads and stores compile without a test.
-template <class T, class Function>
-JAX_EXT_INLINE void EachVector(int64_t width, const Function& function) {
-  int64_t column = 0;
-  for (; column + kLanes<T> <= width; column += kLanes<T>) function(column, column + kLanes<T>);
-  if (column < width) function(column, width);
-}
-
 // Calls function(starts, first_row, column, end) for each square of kLanes<T> rows and columns.
 template <class T, class Function>
 JAX_EXT_INLINE void EachSquare(const StoredRows& rows, const Function& function) {

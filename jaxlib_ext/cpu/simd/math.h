@@ -59,4 +59,24 @@ JAX_EXT_INLINE Vector<T> Exp2(Vector<T> x) {
   return parts.power * MultiplyAdd(parts.fraction, parts.slope, Splat<T>(1));
 }
 
+// 2^x for any x. It saturates just short of overflow, where its reciprocal is flushed to 0.
+template <class T>
+JAX_EXT_INLINE Exp2Parts<T> SaturatingExp2(Vector<T> x) {
+  return Exp2Parts<T>(Smaller(Splat<T>(std::numeric_limits<T>::max_exponent - 1), x));
+}
+
+template <class T>
+JAX_EXT_INLINE Vector<T> Sigmoid(Vector<T> x) {
+  const Exp2Parts<T> e = SaturatingExp2<T>(x * T(-kLog2E));
+  return 1 / MultiplyAdd(e.power * e.fraction, e.slope, e.power + 1);
+}
+
+// By way of exp(2x) - 1, which keeps its digits near 0.
+template <class T>
+JAX_EXT_INLINE Vector<T> Tanh(Vector<T> x) {
+  const Exp2Parts<T> e = SaturatingExp2<T>(x * T(2 * kLog2E));
+  const Vector<T> rise = MultiplyAdd(e.power * e.fraction, e.slope, e.power - 1);
+  return rise / (rise + 2);
+}
+
 }  // namespace jax_ext::JAX_EXT_ISA

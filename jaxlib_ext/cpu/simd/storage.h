@@ -112,6 +112,15 @@ JAX_EXT_INLINE void WithFormat(Type type, const Function& function) {
   function(Native<T>{});
 }
 
+// Calls function(column, end) for each vector of a row. Whole vectors get a constant distance to
+// their end, so that their loads and stores compile without a test.
+template <class T, class Function>
+JAX_EXT_INLINE void EachVector(int64_t width, const Function& function) {
+  int64_t column = 0;
+  for (; column + kLanes<T> <= width; column += kLanes<T>) function(column, column + kLanes<T>);
+  if (column < width) function(column, width);
+}
+
 // Reads row[index] onward. Lanes at or past `end` are zero, and their memory is not touched.
 template <class Format>
 JAX_EXT_INLINE auto Read(Format, const void* row, int64_t index, int64_t end) {

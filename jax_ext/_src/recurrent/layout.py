@@ -1,0 +1,125 @@
+"""The flat weights: a stored format, the same on every device.
+
+First the matrices: for each layer, and within it each direction, W_ih, W_hh and, if the output is
+projected, W_hr, each in row-major order. Then, in the same order, each one's b_ih and b_hh.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._src import checks
+from jax_ext._src.promotion import compute_type
+
+# By kind, and then by layer * directions + direction.
+Parameters = dict[str, dict[int, jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+  gates: int
+  input_size: int
+  hidden_size: int
+  num_layers: int
+  bidirectional: bool
+  proj_size: int
+  bias: bool
+
+  @classmethod
+  def checked(
+    cls,
+    gates: int,
+    input_size: Any,
+    hidden_size: Any,
+    num_layers: Any,
+    bidirectional: Any,
+    proj_size: Any = 0,
+    bias: Any = True,
+  ) -> "Layout":
+    return cls(
+      gates,
+      checks.integer("input_size", input_size, minimum=0),
+      checks.integer("hidden_size", hidden_size, minimum=1),
+      checks.integer("num_layers", num_layers, minimum=1),
+      checks.flag("bidirectional", bidirectional),
+      0 if proj_size is None else checks.integer("proj_size", proj_size, minimum=0),
+      checks.flag("bias", bias),
+    )
+
+  @property
+  def directions(self) -> int:
+    return 2 if self.bidirectional else 1
+
+  @property
+  def output_size(self) -> int:
+    """The width of one direction's output."""
+    return self.proj_size or self.hidden_size
+
+  def state_shape(self, state: str, batch: int) -> tuple[int, int, int]:
+    width = self.output_size if state == "h" else self.hidden_size
+    return self.num_layers * self.directions, batch, width
+
+  def one_layer(self, layer: int) -> "Layout":
+    inputs = self.directions * self.output_size if layer else self.input_size
+    return dataclasses.replace(self, input_size=inputs, num_layers=1)
+
+  def entries(self) -> Iterator[tuple[str, int, tuple[int, ...]]]:
+    """The kind, index and shape of each parameter, in stored order."""
+    rows, indices = self.gates * self.hidden_size, range(self.num_layers * self.directions)
+    for index in indices:
+      yield "W_ih", index, (rows, self.one_layer(index // self.directions).input_size)
+      yield "W_hh", index, (rows, self.output_size)
+      if self.proj_size:
+        yield "W_hr", index, (self.proj_size, self.hidden_size)
+    for index in indices if self.bias else ():
+      yield "b_ih", index, (rows,)
+      yield "b_hh", index, (rows,)
+
+  @property
+  def size(self) -> int:
+    return sum(math.prod(shape) for _, _, shape in self.entries())
+
+  def flat(self, weights: Any) -> jax.Array:
+    array = checks.floating_array("weights", weights)
+    checks.has_shape("weights", array, (self.size,), "the flat parameters of these sizes")
+    return array
+
+  def init(self, key: jax.Array, dtype: Any) -> jax.Array:
+    if not jnp.issubdtype(dtype, jnp.floating):
+      raise ValueError(f"dtype: expected a floating type, got {dtype}")
+    bound = math.sqrt(1 / self.hidden_size)
+    return jax.random.uniform(key, (self.size,), compute_type(dtype), -bound, bound).astype(dtype)
+
+  def unpack(self, weights: Any) -> Parameters:
+    entries = list(self.entries())
+    pieces = jax.lax.split(self.flat(weights), [math.prod(shape) for _, _, shape in entries])
+    parameters: Parameters = {kind: {} for kind in ("W_ih", "W_hh", "b_ih", "b_hh", "W_hr")}
+    for (kind, index, shape), piece in zip(entries, pieces, strict=True):
+      parameters[kind][index] = piece.reshape(shape)
+    return parameters
+
+  def pack(self, parameters: Mapping[str, Mapping[int, Any]]) -> jax.Array:
+    entries = list(self.entries())
+    for kind, given in parameters.items():
+      expected = [index for each, index, _ in entries if each == kind]
+      if sorted(given) != expected:
+        raise ValueError(f"{kind}: expected the keys {expected}, got {sorted(given)}")
+    pieces = []
+    for kind, index, shape in entries:
+      piece = checks.floating_array(f"{kind}[{index}]", parameters[kind][index])
+      checks.has_shape(f"{kind}[{index}]", piece, shape, "from the sizes")
+      pieces.append(piece.ravel())
+    return jnp.concatenate(pieces)
+
+  def layer_weights(self, parameters: Parameters, layer: int) -> jax.Array:
+    """The flat weights of `one_layer(layer)`."""
+    first = layer * self.directions
+    own = {
+      kind: {i: arrays[first + i] for i in range(self.directions) if arrays}
+      for kind, arrays in parameters.items()
+    }
+    return self.one_layer(layer).pack(own)

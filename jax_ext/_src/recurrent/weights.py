@@ -1,0 +1,262 @@
+"""The public functions that make, count, take apart and put together flat weights."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+
+from jax_ext._src.recurrent import cells
+from jax_ext._src.recurrent.layout import Layout
+
+ByIndex = dict[int, jax.Array]
+_LSTM, _GRU, _ELMAN = cells.LSTM.gates, cells.GRU.gates, cells.ELMAN["tanh"].gates
+
+
+def _unpack(layout: Layout, weights: Any) -> tuple[ByIndex, ...]:
+  return tuple(layout.unpack(weights).values())[: 5 if layout.proj_size else 4]
+
+
+def _pack(gates: int, **parameters: Mapping[int, Any]) -> jax.Array:
+  """Takes the sizes from the first layer's matrices, and holds the rest to them."""
+  for kind, given in parameters.items():
+    if not isinstance(given, Mapping):
+      raise TypeError(f"{kind}: expected a dict of arrays by index, got {type(given).__name__}")
+    needed = kind in ("W_ih", "W_hh") or (kind == "W_hr" and given)
+    if needed and jnp.ndim(given.get(0, 0)) != 2:
+      raise ValueError(f"{kind}: expected a matrix at key 0, got the keys {list(given)}")
+  rows, inputs = jnp.shape(parameters["W_ih"][0])
+  projected = jnp.shape(parameters["W_hr"][0])[0] if parameters.get("W_hr") else 0
+  # Where the shapes allow either answer, both give the same flat weights.
+  count, later = len(parameters["W_ih"]), parameters["W_ih"].get(2)
+  outputs = jnp.shape(parameters["W_hh"][0])[1]
+  bidirectional = count == 2 and jnp.shape(parameters["W_ih"].get(1, 0)) == (rows, inputs)
+  bidirectional |= later is not None and jnp.shape(later)[-1:] == (2 * outputs,)
+  layers = -(-count // (2 if bidirectional else 1))
+  bias = bool(parameters["b_ih"] or parameters["b_hh"])
+  layout = Layout.checked(gates, inputs, -(-rows // gates), layers, bidirectional, projected, bias)
+  return layout.pack(parameters)
+
+
+def get_num_params_in_lstm(
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  proj_size: int = 0,
+  bias: bool = True,
+) -> int:
+  """The length of an LSTM's flat weights.
+
+  >>> rnn.get_num_params_in_lstm(2, 3, 1, False)
+  84
+  """
+  return Layout.checked(
+    _LSTM, input_size, hidden_size, num_layers, bidirectional, proj_size, bias
+  ).size
+
+
+def init_lstm_weight(
+  rng: jax.Array,
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  proj_size: int = 0,
+  bias: bool = True,
+  dtype: Any = jnp.float32,
+) -> jax.Array:
+  """Flat weights for an LSTM, uniform within `1 / sqrt(hidden_size)` of 0.
+
+  >>> rnn.init_lstm_weight(jax.random.key(0), 2, 3, 1, False).shape
+  (84,)
+  """
+  return Layout.checked(
+    _LSTM, input_size, hidden_size, num_layers, bidirectional, proj_size, bias
+  ).init(rng, dtype)
+
+
+def unpack_lstm_weights(
+  weights: jax.Array,
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  proj_size: int = 0,
+  bias: bool = True,
+) -> tuple[ByIndex, ...]:
+  """`(W_ih, W_hh, b_ih, b_hh)`, and `W_hr` too with a projection.
+
+  Each is a dict by `layer * directions + direction`. Rows are in the gate order i, f, g, o.
+
+  >>> [part[0].shape for part in rnn.unpack_lstm_weights(jnp.zeros(84), 2, 3, 1, False)]
+  [(12, 2), (12, 3), (12,), (12,)]
+  """
+  return _unpack(
+    Layout.checked(_LSTM, input_size, hidden_size, num_layers, bidirectional, proj_size, bias),
+    weights,
+  )
+
+
+def pack_lstm_weights(
+  W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex, W_hr: ByIndex | None = None
+) -> jax.Array:
+  """The inverse of `unpack_lstm_weights`.
+
+  >>> rnn.pack_lstm_weights(*rnn.unpack_lstm_weights(jnp.zeros(84), 2, 3, 1, False)).shape
+  (84,)
+  """
+  return _pack(_LSTM, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh, W_hr=W_hr or {})
+
+
+def get_num_params_in_gru(
+  input_size: int, hidden_size: int, num_layers: int, bidirectional: bool, *, bias: bool = True
+) -> int:
+  """The length of a GRU's flat weights.
+
+  >>> rnn.get_num_params_in_gru(2, 3, 1, False)
+  63
+  """
+  return Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias).size
+
+
+def init_gru_weight(
+  rng: jax.Array,
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  bias: bool = True,
+  dtype: Any = jnp.float32,
+) -> jax.Array:
+  """Flat weights for a GRU, uniform within `1 / sqrt(hidden_size)` of 0.
+
+  >>> rnn.init_gru_weight(jax.random.key(0), 2, 3, 1, False).shape
+  (63,)
+  """
+  return Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias).init(
+    rng, dtype
+  )
+
+
+def unpack_gru_weights(
+  weights: jax.Array,
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  bias: bool = True,
+) -> tuple[ByIndex, ...]:
+  """`(W_ih, W_hh, b_ih, b_hh)`.
+
+  Each is a dict by `layer * directions + direction`. Rows are in the gate order r, z, n.
+
+  >>> [part[0].shape for part in rnn.unpack_gru_weights(jnp.zeros(63), 2, 3, 1, False)]
+  [(9, 2), (9, 3), (9,), (9,)]
+  """
+  return _unpack(
+    Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias), weights
+  )
+
+
+def pack_gru_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex) -> jax.Array:
+  """The inverse of `unpack_gru_weights`.
+
+  >>> rnn.pack_gru_weights(*rnn.unpack_gru_weights(jnp.zeros(63), 2, 3, 1, False)).shape
+  (63,)
+  """
+  return _pack(_GRU, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh)
+
+
+def get_num_params_in_elman(
+  input_size: int, hidden_size: int, num_layers: int, bidirectional: bool, *, bias: bool = True
+) -> int:
+  """The length of an Elman network's flat weights.
+
+  >>> rnn.get_num_params_in_elman(2, 3, 1, False)
+  21
+  """
+  return Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias).size
+
+
+def init_elman_weight(
+  rng: jax.Array,
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  bias: bool = True,
+  dtype: Any = jnp.float32,
+) -> jax.Array:
+  """Flat weights for an Elman network, uniform within `1 / sqrt(hidden_size)` of 0.
+
+  >>> rnn.init_elman_weight(jax.random.key(0), 2, 3, 1, False).shape
+  (21,)
+  """
+  return Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias).init(
+    rng, dtype
+  )
+
+
+def unpack_elman_weights(
+  weights: jax.Array,
+  input_size: int,
+  hidden_size: int,
+  num_layers: int,
+  bidirectional: bool,
+  *,
+  bias: bool = True,
+) -> tuple[ByIndex, ...]:
+  """`(W_ih, W_hh, b_ih, b_hh)`.
+
+  Each is a dict by `layer * directions + direction`.
+
+  >>> [part[0].shape for part in rnn.unpack_elman_weights(jnp.zeros(21), 2, 3, 1, False)]
+  [(3, 2), (3, 3), (3,), (3,)]
+  """
+  return _unpack(
+    Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias), weights
+  )
+
+
+def pack_elman_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex) -> jax.Array:
+  """The inverse of `unpack_elman_weights`.
+
+  >>> rnn.pack_elman_weights(*rnn.unpack_elman_weights(jnp.zeros(21), 2, 3, 1, False)).shape
+  (21,)
+  """
+  return _pack(_ELMAN, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh)
+
+
+def _is_rocm() -> bool:
+  return "rocm" in jax.extend.backend.get_backend().platform_version.lower()
+
+
+def swap_lstm_gates(
+  weights: jax.Array, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
+) -> jax.Array:
+  """Exchanges the last two gates throughout: i, f, g, o becomes i, f, o, g, and back.
+
+  This is for converting checkpoints. `lstm` takes i, f, g, o on every device.
+
+  >>> rnn.swap_lstm_gates(jnp.arange(16.0), 1, 1, 1, False)[:8].tolist()
+  [0.0, 1.0, 3.0, 2.0, 4.0, 5.0, 7.0, 6.0]
+  """
+  if _is_rocm():
+    message = "jax_ext's lstm takes the same gate order on ROCm as elsewhere: do not swap for it."
+    warnings.warn(message, stacklevel=2)
+
+  def swap(rows: jax.Array) -> jax.Array:
+    i, f, g, o = jnp.split(rows, _LSTM)
+    return jnp.concatenate([i, f, o, g])
+
+  layout = Layout.checked(_LSTM, input_size, hidden_size, num_layers, bidirectional)
+  return layout.pack(jax.tree.map(swap, layout.unpack(weights)))

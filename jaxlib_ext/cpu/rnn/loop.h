@@ -1,0 +1,110 @@
+// What the forward and backward time loops share.
+#pragma once
+
+#include "jaxlib_ext/cpu/matmul/panels.h"
+#include "jaxlib_ext/cpu/rnn/partition.h"
+#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/simd/math.h"
+#include "jaxlib_ext/cpu/simd/storage.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+
+using Task = Partition::Task;
+
+struct Plan {
+  const RnnProblem& p;
+  const Sequences& sequences;
+  const Partition& partition;
+};
+
+// One vector of units, from `column` up to `end`, for a cell to work on.
+template <class T>
+struct Lanes {
+  int64_t column, end;
+
+  static JAX_EXT_INLINE Vector<T> Sigmoid(Vector<T> x) { return JAX_EXT_ISA::Sigmoid<T>(x); }
+  static JAX_EXT_INLINE Vector<T> Tanh(Vector<T> x) { return JAX_EXT_ISA::Tanh<T>(x); }
+  // For rows that are not padded.
+  JAX_EXT_INLINE Vector<T> Get(const T* row) const { return Read(Native<T>{}, row, column, end); }
+  JAX_EXT_INLINE void Put(T* row, Vector<T> value) const {
+    Write(Native<T>{}, row, column, end, value);
+  }
+};
+
+// A matrix in the flat weights or their gradient.
+inline StoredRows WeightRows(const Slice& flat, int64_t offset, int64_t rows, int64_t width) {
+  return {flat.type, rows, width, flat.data + offset * SizeOf(flat.type),
+          width * SizeOf(flat.type)};
+}
+
+// The matrix of a cell's second stage: P x H.
+inline StoredRows SecondMatrix(const RnnProblem& p, const Slice& flat,
+                               const WeightOffsets& offsets) {
+  const bool projects = p.traits.second_stage == SecondStage::kProjection;
+  const int64_t last_gate = offsets.hidden + (p.traits.gates - 1) * p.units * p.outputs;
+  return WeightRows(flat, projects ? offsets.projection : last_gate, p.outputs, p.units);
+}
+
+// A padded row for each direction and sequence. Cache lines are not shared between rows.
+template <class T>
+class States {
+ public:
+  States(Arena& arena, const Plan& plan, int64_t width)
+      : count_(plan.sequences.count),
+        stride_(RoundUp(width, 64 / sizeof(T))),
+        data_(arena.Take<T>(plan.p.directions * count_, stride_)) {}
+
+  int64_t stride() const { return stride_; }
+  T* Row(const Task& task, int64_t rank) const {
+    return data_ + (task.direction * count_ + rank) * stride_;
+  }
+
+  // Copies a task's part from or to one index of a series. An absent series reads as zeros.
+  void Read(const Task& task, Range columns, const Series& series, int64_t index) const {
+    if (series) {
+      Pack<T>::Copy(Stored(task.ranks, columns, series, index),
+                    {Row(task, task.ranks.begin) + columns.begin, stride_});
+      return;
+    }
+    for (int64_t rank = task.ranks.begin; rank < task.ranks.end; ++rank) Zero(task, rank, columns);
+  }
+  void Write(const Task& task, Range ranks, Range columns, const Series& series,
+             int64_t index) const {
+    if (!series) return;
+    Pack<T>::CopyBack({Row(task, ranks.begin) + columns.begin, stride_},
+                      Stored(ranks, columns, series, index), Update::kOverwrite);
+  }
+  void Zero(const Task& task, int64_t rank, Range columns) const {
+    Fill(Row(task, rank) + columns.begin, Padded<T>(columns.size()), T{0});
+  }
+
+  static StoredRows Stored(Range ranks, Range columns, const Series& series, int64_t index) {
+    StoredRows all = ListedRows(series.type, ranks.end, columns.end, series.starts);
+    all.offset_bytes = index * series.stride_bytes + series.offset_bytes;
+    return all.Block(ranks, columns);
+  }
+
+ private:
+  int64_t count_, stride_;
+  T* data_;
+};
+
+// Packed weights for each direction and part.
+template <class T>
+class PanelStore {
+ public:
+  PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns)
+      : parts_(plan.partition.parts),
+        size_(depth * columns),
+        data_(arena.Take<T>(plan.p.directions * parts_, size_)) {}
+
+  Panels<T> For(const Task& task, int64_t depth, int64_t vectors) const {
+    return {data_ + (task.direction * parts_ + task.part) * size_, depth, vectors};
+  }
+
+ private:
+  int64_t parts_, size_;
+  T* data_;
+};
+
+}  // namespace jax_ext::JAX_EXT_ISA

@@ -1,0 +1,11 @@
+// The recurrent entry points: they check a call's buffers and run the selected kernels.
+#pragma once
+
+#include "jaxlib_ext/cpu/call.h"
+
+namespace jax_ext {
+
+void RnnForward(Call& call, const Team& team);
+void RnnBackward(Call& call, const Team& team);
+
+}  // namespace jax_ext

@@ -1,0 +1,64 @@
+#include "jaxlib_ext/cpu/rnn/partition.h"
+
+namespace jax_ext {
+namespace {
+
+constexpr int64_t kCachedWeightBytes = 512 << 10;
+// A product with fewer rows than these waits for its weights: from the core's own cache, and from
+// the shared one.
+constexpr int64_t kRowsIfCached = 4, kRowsIfStreamed = 24;
+constexpr int64_t kMaxSliceRows = 192;
+// A part's multiply-adds in one step must outweigh the wait for the other parts.
+constexpr double kMinStepWork = 2e5;
+
+}  // namespace
+
+Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes, const Team& team)
+    : team_(team) {
+  const int64_t count = sequences.count, vectors = Max(1, CeilDiv(p.units, lanes));
+  const double gate_rows = static_cast<double>(p.traits.gates) * p.units;
+  const double rows_worth = Max(sequences.tokens, sequences.longest * kRowsIfCached);
+  const double work = rows_worth * p.layers * p.directions * gate_rows * (p.inputs + p.outputs);
+  const int threads = team.WorkersFor(work, p.directions * Max(count, 1) * vectors);
+  const int64_t wanted = CeilDiv(threads, p.directions);
+
+  const bool cached = gate_rows * p.outputs * SizeOf(p.compute) <= kCachedWeightBytes;
+  slices = Clamp(count / (cached ? kRowsIfCached : kRowsIfStreamed), 1, wanted);
+  const double step_work = gate_rows * p.outputs * Max(count / slices, kRowsIfCached);
+  const int64_t worthwhile = team.WorkersFor(step_work, vectors, kMinStepWork);
+  parts = Min(wanted / slices, worthwhile);
+  if (parts == 1) slices = Max(Min(wanted, count), RoundUp(CeilDiv(count, kMaxSliceRows), wanted));
+  slices = Clamp(slices, 1, Max(count, 1));
+  tasks = p.directions * slices * parts;
+  workers = Min(threads, tasks);
+
+  most_rows = 0;
+  most_units = RoundUp(Share(p.units, parts, 0, lanes).size(), lanes);
+  most_outputs = RoundUp(Share(p.outputs, parts, 0, lanes).size(), lanes);
+  tasks_.reserve(tasks);
+  // Slices have equal shares of the tokens. Each row counts for one more, so that none is left out.
+  Range ranks{0, 0};
+  for (int64_t slice = 0, taken = 0; slice < slices; ++slice) {
+    const int64_t goal = Share(sequences.tokens + count, slices, slice).end;
+    for (ranks.begin = ranks.end; taken < goal;) taken += sequences.length[ranks.end++] + 1;
+    most_rows = Max(most_rows, ranks.size());
+    for (int64_t index = 0; index < p.directions * parts; ++index) {
+      const int64_t part = index % parts;
+      tasks_.push_back({static_cast<int64_t>(tasks_.size()), index / parts, slice, part, ranks,
+                        Share(p.units, parts, part, lanes), Share(p.outputs, parts, part, lanes)});
+    }
+  }
+}
+
+Partition::~Partition() = default;
+
+void Partition::Run(int64_t layers, int64_t turns,
+                    Callback<int, int64_t, const Task&, int64_t> work) const {
+  const int64_t phases = parts > 1 ? turns : 2;
+  team_.Run(workers, layers * phases, tasks, [&](int worker, int64_t phase, int64_t task) {
+    const int64_t first = phase % phases, end = first + 1 == phases ? turns : first + 1;
+    for (int64_t turn = first; turn < end; ++turn) work(worker, phase / phases, tasks_[task], turn);
+  });
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,168 @@
+"""The contract of the recurrent layers, which every implementation must meet."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from jax_ext import rnn
+from tests import harness, recurrent_cases
+from tests.recurrent_cases import KINDS, sized
+
+IMPLEMENTATIONS = ("xla", *harness.FUSED)
+each_implementation = harness.for_each(*IMPLEMENTATIONS)
+TYPES = ("float32", "float64", "bfloat16", "float32", "float16")
+
+
+class RecurrentTestCase(harness.TestCase):
+  def check(self, case, implementation):
+    dtype = case.arrays["x"].dtype
+    tolerance = 1e-13 if dtype == np.float64 else 1e-5
+    rounding = float(jnp.finfo(dtype).eps) if dtype.itemsize == 2 else 0
+    with jax.enable_x64(bool(dtype == np.float64)):
+      run = case.compile(implementation)
+      for variant in harness.variants(implementation):
+        actual = run()
+        for mode in ("inference", "training"):
+          self.assert_close(actual[mode], case.outputs, tolerance, variant)
+        for name, (direction, derivative) in case.probes.items():
+          terms = np.float64(actual["gradients"][name]) * direction
+          bound = (tolerance + 2 * rounding) * max(1, np.linalg.norm(terms))
+          self.assertLessEqual(abs(terms.sum() - derivative), bound, f"{variant} {name}")
+        if implementation == "cpu":
+          with harness.thread_count(7):
+            self.assert_same_bits(run(), actual)
+
+
+class OracleTest(RecurrentTestCase):
+  @parameterized.parameters(
+    [("xla", seed) for seed in range(12)]
+    + [(name, seed) for name in harness.FUSED for seed in range(180)]
+  )
+  def test_drawn_problems(self, implementation, seed):
+    kind, dtype = list(KINDS)[seed % len(KINDS)], jnp.dtype(TYPES[seed % len(TYPES)])
+    self.check(recurrent_cases.drawn(seed, kind, dtype), implementation)
+
+  @parameterized.product(
+    (
+      {"sizes": (5, 8, 1), "batch": 3, "steps": 300},
+      {"sizes": (5, 8, 2), "batch": 500, "steps": 3},
+      {"sizes": (800, 210, 2), "batch": 5, "steps": 4},
+    ),
+    kind=("lstm_projected", "gru"),
+    implementation=harness.FUSED,
+  )
+  def test_problems_of_many_blocks(self, sizes, batch, steps, kind, implementation):
+    lengths = np.random.default_rng(0).integers(steps // 2, steps + 1, batch)
+    layer = KINDS[kind](*sizes, bidirectional=True)
+    self.check(sized(layer, batch, steps, lengths=lengths), implementation)
+
+  @parameterized.product(sizes=((0, 4, 3), (2, 0, 3), (2, 4, 0)), implementation=IMPLEMENTATIONS)
+  def test_empty_axes(self, sizes, implementation):
+    batch, steps, inputs = sizes
+    self.check(sized(rnn.LSTM(inputs, 5, 2, bidirectional=True), batch, steps), implementation)
+
+
+class EdgesTest(RecurrentTestCase):
+  @parameterized.product(kind=("lstm", "gru"), implementation=IMPLEMENTATIONS)
+  def test_padding_may_hold_anything(self, kind, implementation):
+    lengths = np.array([6, 0, 3, 1])
+    case = sized(KINDS[kind](3, 5, 2, bidirectional=True), 4, 6, lengths=lengths)
+    run, padding = case.compile(implementation), np.arange(6) >= lengths[:, None]
+    clean = jax.tree.map(np.array, run())
+    case.arrays["x"][padding] = case.cotangents[0][padding] = np.nan
+    self.assert_same_bits(run(), clean)
+    np.testing.assert_array_equal(clean["inference"][0][padding], 0)
+    np.testing.assert_array_equal(clean["gradients"]["x"][padding], 0)
+    np.testing.assert_array_equal(clean["inference"][1][:, 1], case.arrays["h_0"][:, 1])
+
+  @parameterized.product(kind=list(KINDS), implementation=harness.FUSED)
+  def test_nan_lasts_until_a_reset_in_its_own_sequence(self, kind, implementation):
+    case = sized(KINDS[kind](3, 5), 2, 8, resets=np.broadcast_to(np.arange(8) == 5, (2, 8)))
+    expected = case.outputs
+    case.arrays["x"][1, 2, 0] = expected[0][1, 2:5] = np.nan
+    for _ in harness.variants(implementation):
+      self.assert_close(case.apply(implementation, case.arrays), expected)
+
+  @parameterized.product(kind=("lstm", "gru", "elman_tanh"), implementation=IMPLEMENTATIONS)
+  def test_saturated_gates(self, kind, implementation):
+    for size in (1e4, 1e30):
+      case = sized(KINDS[kind](3, 20), 4, 5)
+      case.arrays["x"] *= size
+      run = case.compile(implementation)
+      for _ in harness.variants(implementation):
+        actual = run()
+        self.assert_close(actual["inference"], case.outputs, 1e-5)
+        self.assertLess(np.abs(actual["gradients"]["weights"]).max(), 1e6)
+
+  @each_implementation
+  def test_small_values_keep_their_digits(self, implementation):
+    layer = rnn.Elman(1, 1, bias=False, implementation=implementation)
+    x = np.float32([-1e-30, 1e-10, -1e-4, 0.1, 5]).reshape(-1, 1, 1)
+    np.testing.assert_allclose(layer(jnp.ones(2), x)[0], np.tanh(np.float64(x)), 5e-7)
+
+  @each_implementation
+  def test_packed_documents_equal_separate_ones(self, implementation):
+    layer = rnn.LSTM(3, 5, 2, bidirectional=True, implementation=implementation)
+    weights, x = (sized(layer, 1, 9).arrays[name] for name in ("weights", "x"))
+    apart = [layer(weights, part)[0] for part in np.split(x, 3, 1)]
+    self.assert_close(layer(weights, x, resets=np.arange(9)[None] % 3 == 0)[0], np.hstack(apart))
+
+  @parameterized.product(kind=list(KINDS), implementation=harness.FUSED)
+  def test_single_steps_equal_one_run(self, kind, implementation):
+    layer = KINDS[kind](19, 21, 2, implementation=implementation)
+    case, state, outputs = sized(layer, 2, 10, states=False), None, []
+    for step in np.split(case.arrays["x"], 10, 1):
+      y, state = layer(case.arrays["weights"], step, state)
+      outputs.append(y)
+    self.assert_close([np.hstack(outputs), *jax.tree.leaves(state)], case.outputs)
+
+  @parameterized.product(
+    types=(("bfloat16", "float32"), ("float32", "float16"), ("float64", "float32")),
+    implementation=IMPLEMENTATIONS,
+  )
+  def test_mixed_types_promote(self, types, implementation):
+    case = sized(rnn.GRU(3, 5), 2, 4)
+    for name, dtype in zip(("x", "weights"), types, strict=True):
+      case.arrays[name] = case.arrays[name].astype(jnp.dtype(dtype))
+    with jax.enable_x64():
+      outputs = case.apply(implementation, case.arrays)
+      self.assertEqual(outputs[0].dtype, jnp.promote_types(*types))
+    self.assert_close(outputs, case.outputs)
+
+
+class DropoutTest(RecurrentTestCase):
+  @each_implementation
+  def test_drops_between_layers_at_the_rate(self, implementation):
+    layer = rnn.Elman(8, 8, 2, nonlinearity="relu", dropout=0.25, implementation=implementation)
+    passing = [dict.fromkeys((0, 1), x) for x in (np.eye(8), np.zeros((8, 8)), *np.zeros((2, 8)))]
+    y, h = layer(
+      rnn.pack_elman_weights(*passing), jnp.ones((50, 40, 8)), dropout_key=jax.random.key(0)
+    )
+    self.assert_close(np.unique(y), [0, 1 / 0.75])
+    self.assertAlmostEqual(float((y == 0).mean()), 0.25, delta=0.015)
+    np.testing.assert_array_equal(h[0], 1)
+
+  @parameterized.product(implementation=harness.FUSED)
+  def test_one_key_drops_the_same_everywhere(self, implementation):
+    layer = rnn.LSTM(3, 5, 3, bidirectional=True, dropout=0.5, proj_size=2)
+    arrays = sized(layer, 4, 6).arrays
+
+    def results(key, **changes):
+      def loss(a):
+        changed = dataclasses.replace(layer, **changes)
+        outputs = changed(a["weights"], a["x"], (a["h_0"], a["c_0"]), [6, 2, 0, 5], dropout_key=key)
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(outputs))
+
+      return jax.jit(jax.value_and_grad(loss))(arrays)
+
+    ours = results(jax.random.key(1), implementation=implementation)
+    self.assert_close(ours, results(jax.random.PRNGKey(1), implementation="xla"))
+    self.assertNotAlmostEqual(ours[0], results(jax.random.key(2))[0], places=3)
+    self.assert_close(results(jax.random.key(1), dropout=1e-12), results(None, dropout=0))
+
+
+if __name__ == "__main__":
+  absltest.main()
