@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python3 build/build.py setup test examples peers
+.venv/bin/python -m pip install --quiet --no-deps "silero-vad==6.3.*"
 .venv/bin/python -m pytest --quiet tests/peers
 .venv/bin/python examples/gpt2.py "The library opened" --tokens 5
 python3 build/build.py demo --steps 5

@@ -23,6 +23,10 @@ MODELS = {
     "jax_ext": demo_models.Transformer(nn.dot_product_attention),
     "jax.nn": demo_models.Transformer(jax.nn.dot_product_attention),
   },
+  "LSTM": {
+    "jax_ext": demo_models.Recurrent(demo_models.fused_lstm),
+    "lax.scan": demo_models.Recurrent(demo_models.scanned_lstm),
+  },
 }
 
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+
+from jax_ext import rnn
 
 BYTES = 256
 
@@ -59,3 +61,39 @@ class Transformer:
       x += mixed.reshape(x.shape) @ layer["mix"]
       x += jnp.maximum(_normalise(x) @ layer["up"], 0) @ layer["down"]
     return _normalise(x) @ weights["read"]
+
+
+def fused_lstm(weights: jax.Array, x: jax.Array) -> jax.Array:
+  return rnn.LSTM(x.shape[-1], Recurrent.width)(weights, x)[0]
+
+
+def scanned_lstm(weights: jax.Array, x: jax.Array) -> jax.Array:
+  """The same layer as one writes it in JAX, whose own `lstm` does not run on a CPU."""
+  parts = rnn.unpack_lstm_weights(weights, x.shape[-1], Recurrent.width, 1, False)
+  w_ih, w_hh, b_ih, b_hh = (part[0] for part in parts)
+
+  def step(state: Any, inputs: jax.Array) -> Any:
+    i, f, g, o = jnp.split(inputs + state[0] @ w_hh.T, 4, -1)
+    c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    h = jax.nn.sigmoid(o) * jnp.tanh(c)
+    return (h, c), h
+
+  zeros = jnp.zeros((len(x), Recurrent.width))
+  return jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1) @ w_ih.T + b_ih + b_hh)[1].swapaxes(0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+  lstm: Callable[[jax.Array, jax.Array], jax.Array]
+  batch: int = 16
+  length: int = 128
+  embedding: int = 32
+  width: ClassVar[int] = 128
+
+  def init(self, key: jax.Array) -> Any:
+    outer, inner = jax.random.split(key)
+    matrices = _matrices(outer, embed=(BYTES, self.embedding), read=(self.width, BYTES))
+    return {**matrices, "lstm": rnn.LSTM(self.embedding, self.width).init(inner)}
+
+  def __call__(self, weights: Any, tokens: jax.Array) -> jax.Array:
+    return self.lstm(weights["lstm"], weights["embed"][tokens] * BYTES**0.5) @ weights["read"]
