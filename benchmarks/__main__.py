@@ -6,7 +6,7 @@ import importlib.metadata
 
 from benchmarks import machine
 
-SUITES = ("attention", "memory", "recurrent", "activations", "accuracy")
+SUITES = ("attention", "options", "memory", "recurrent", "activations", "accuracy")
 
 
 def main() -> None:

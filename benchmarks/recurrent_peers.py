@@ -162,7 +162,9 @@ def in_onnx(problem: Problem) -> Contender:
   shape, make = problem.shape, onnx.helper.make_node
   order = [0, 3, 1, 2] if problem.cell == "LSTM" else [1, 0, 2]
   options = {} if problem.cell == "LSTM" else {"linear_before_reset": 1}
-  options.update(hidden_size=shape.hidden, direction=("forward", "bidirectional")[shape.directions - 1])
+  options.update(
+    hidden_size=shape.hidden, direction=("forward", "bidirectional")[shape.directions - 1]
+  )
   feed = {"x0": problem.x.swapaxes(0, 1).copy()}
   if problem.lengths is not None:
     feed["lengths"] = problem.lengths
@@ -170,7 +172,9 @@ def in_onnx(problem: Problem) -> Contender:
   for layer in range(shape.layers):
     own = range(layer * shape.directions, (layer + 1) * shape.directions)
     w_ih, w_hh, b_ih, b_hh = (
-      np.stack([np.concatenate([np.split(part[i], len(order))[gate] for gate in order]) for i in own])
+      np.stack(
+        [np.concatenate([np.split(part[i], len(order))[gate] for gate in order]) for i in own]
+      )
       for part in problem.parts
     )
     weights = {f"W{layer}": w_ih, f"R{layer}": w_hh, f"B{layer}": np.hstack([b_ih, b_hh])}

@@ -79,7 +79,9 @@ def scanned_lstm(weights: jax.Array, x: jax.Array) -> jax.Array:
     return (h, c), h
 
   zeros = jnp.zeros((len(x), Recurrent.width))
-  return jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1) @ w_ih.T + b_ih + b_hh)[1].swapaxes(0, 1)
+  return jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1) @ w_ih.T + b_ih + b_hh)[1].swapaxes(
+    0, 1
+  )
 
 
 @dataclasses.dataclass(frozen=True)

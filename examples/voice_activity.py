@@ -40,7 +40,9 @@ def speech_probabilities(weights: Weights, audio: jax.Array) -> jax.Array:
   kinds = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
   flat = rnn.pack_lstm_weights(*({0: weights[f"lstm_cell.{kind}"]} for kind in kinds))
   y, _, _ = rnn.lstm(x[None, :, :, 0], None, None, flat, None, WIDTH, WIDTH, 1, 0.0, False)
-  return nn.sigmoid(nn.relu(y[0]) @ weights["final_conv.weight"].ravel() + weights["final_conv.bias"])
+  return nn.sigmoid(
+    nn.relu(y[0]) @ weights["final_conv.weight"].ravel() + weights["final_conv.bias"]
+  )
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ext import nn
 
-DIFFERENTIABLE = ("query", "key", "value", "bias")
+DIFFERENTIABLE = ("query", "key", "value", "bias", "alibi_slopes", "sinks")
 # Sizes round the edges of vectors, panels and tiles.
 LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 70, 127, 130, 197)
 WIDTHS = (1, 3, 8, 16, 17, 32, 40, 64, 80)
@@ -38,21 +38,49 @@ class Case:
     batch, queries, heads, _ = settings["query"].shape
     keys = settings["key"].shape[1]
     b, _, t, s = np.ogrid[:batch, :heads, :queries, :keys]
+    behind = self.behind()
     visible = np.ones((batch, heads, queries, keys), bool) & settings.get("mask", True)
     if settings.get("is_causal"):
-      visible &= s <= t
+      visible &= behind >= 0
     if "local_window_size" in settings:
       left, right = np.broadcast_to(settings["local_window_size"], 2)
-      visible &= (t - s <= left) & (s - t <= right)
+      visible &= (behind <= left) & (-behind <= right)
     if "query_seq_lengths" in settings:
       visible &= t < np.asarray(settings["query_seq_lengths"])[b]
     if "key_value_seq_lengths" in settings:
       visible &= s < np.asarray(settings["key_value_seq_lengths"])[b]
+    if "key_value_starts" in settings:
+      visible &= s >= np.asarray(settings["key_value_starts"])[b]
+    if "query_segment_ids" in settings:
+      visible &= settings["query_segment_ids"][b, t] == settings["key_value_segment_ids"][b, s]
     return visible
+
+  def behind(self):
+    """How far each key lies before each query, (B, 1, T, S)."""
+    batch, queries = self.arrays["query"].shape[:2]
+    b, _, t, s = np.ogrid[:batch, :1, :queries, : self.arrays["key"].shape[1]]
+    return np.broadcast_to({**self.arrays, **self.options}.get("query_offset", 0), batch)[b] + t - s
+
+  def dropout_factors(self):
+    """Read from the reference, by giving it equal logits and one value for each key."""
+    if not (rate := self.options.get("dropout_rate")):
+      return 1
+    query, keys = self.arrays["query"], self.arrays["key"].shape[1]
+    value = np.broadcast_to(np.eye(keys, dtype=np.float32)[:, None], (len(query), keys, 1, keys))
+    shown = nn.dot_product_attention(
+      np.zeros((*query.shape[:3], 1), np.float32),
+      value[..., :1],
+      value,
+      query_offset=self.behind()[:, 0, 0, 0],
+      dropout_rate=rate,
+      dropout_key=self.options["dropout_key"],
+      implementation="xla",
+    )
+    return (np.asarray(shown).swapaxes(1, 2) > 0) / (1 - rate)
 
   def expected(self):
     """The outputs, and the gradients for `cotangents`, worked out by hand."""
-    query, key, value, bias = (
+    query, key, value, bias, slopes, sinks = (
       np.asarray(self.arrays.get(name, 0), np.float64) for name in DIFFERENTIABLE
     )
     d_output, d_log_sum_exp = (np.asarray(x, np.float64) for x in self.cotangents)
@@ -61,7 +89,13 @@ class Case:
     q, d_o = query.swapaxes(1, 2), d_output.swapaxes(1, 2)
     k, v = (np.repeat(x, group, 2).swapaxes(1, 2) for x in (key, value))
 
-    logits = np.where(self.visible(), scale * q @ k.mT + bias, -np.inf)
+    logits, cap_slope, distance = scale * q @ k.mT, 1, np.abs(self.behind())
+    if cap := self.options.get("logits_soft_cap"):
+      logits, cap_slope = cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2
+    logits = np.where(self.visible(), logits + bias - slopes[..., None, None] * distance, -np.inf)
+    # A sink is one more key, whose value is 0.
+    sink = sinks[:, None, None] if "sinks" in self.arrays else -np.inf
+    logits = np.concatenate([logits, np.broadcast_to(sink, (*logits.shape[:3], 1))], -1)
     peak = logits.max(-1, keepdims=True, initial=-1e300)
     weights = np.exp(logits - peak)
     total = weights.sum(-1, keepdims=True)
@@ -69,20 +103,27 @@ class Case:
     with np.errstate(divide="ignore"):
       log_sum_exp = (peak + np.log(total))[..., 0].swapaxes(1, 2)
 
-    d_weights = d_o @ v.mT
+    kept = self.dropout_factors()
+    d_weights = np.pad(d_o @ v.mT * kept, ((0, 0), (0, 0), (0, 0), (0, 1)))
     centred = d_weights - (weights * d_weights).sum(-1, keepdims=True)
     d_logits = weights * (centred + d_log_sum_exp.swapaxes(1, 2)[..., None])
+    d_sinks, d_logits, weights = d_logits[..., -1], d_logits[..., :-1], weights[..., :-1] * kept
+    d_products = scale * d_logits * cap_slope
 
     def per_key_head(x):
       return x.swapaxes(1, 2).reshape(*key.shape[:3], group, x.shape[-1]).sum(3)
 
     gradients = {
-      "query": (scale * d_logits @ k).swapaxes(1, 2),
-      "key": per_key_head(scale * d_logits.mT @ q),
+      "query": (d_products @ k).swapaxes(1, 2),
+      "key": per_key_head(d_products.mT @ q),
       "value": per_key_head(weights.mT @ d_o),
     }
     if "bias" in self.arrays:
       gradients["bias"] = _sum_to(d_logits, bias.shape).reshape(bias.shape)
+    if "alibi_slopes" in self.arrays:
+      gradients["alibi_slopes"] = -(d_logits * distance).sum((0, 2, 3))
+    if "sinks" in self.arrays:
+      gradients["sinks"] = d_sinks.sum((0, 2))
     outputs = ((weights @ v).swapaxes(1, 2), log_sum_exp)
     return {"inference": outputs, "training": outputs, "gradients": gradients}
 
@@ -127,6 +168,28 @@ def sized(
   return Case(arrays, {name: x for name, x in options.items() if name not in arrays})
 
 
+def _drawn_extras(random, batch, queries, keys, heads, dtype):
+  """Some of the options that JAX does not have."""
+  wide = np.float64 if dtype == np.float64 else np.float32
+  runs = random.choice([1, 40, 100])
+
+  def segments(length):
+    return (
+      np.arange(length, dtype=np.int32) + random.integers(90, size=(batch, 1), dtype=np.int32)
+    ) // np.int32(runs) % 3 - 1
+
+  extras = [
+    {"query_offset": random.integers(-3, keys + 3, batch, np.int32)},
+    {"key_value_starts": random.integers(-1, keys // 2 + 1, batch, np.int32)},
+    {"query_segment_ids": segments(queries), "key_value_segment_ids": segments(keys)},
+    {"logits_soft_cap": random.choice([0.5, 30])},
+    {"alibi_slopes": random.uniform(-0.01, 0.05, heads).astype(wide)},
+    {"sinks": random.normal(2, 2, heads).astype(wide)},
+    {"dropout_rate": random.choice([0.1, 0.7]), "dropout_key": jax.random.key(keys)},
+  ]
+  return {name: x for extra in extras if random.random() < 0.4 for name, x in extra.items()}
+
+
 def drawn(seed, dtype):
   """A case whose sizes and options all come from the seed."""
   random = np.random.default_rng(seed)
@@ -161,6 +224,8 @@ def drawn(seed, dtype):
     options["query_seq_lengths"] = random.integers(-1, queries + 2, batch, np.int32)
   if sometimes():
     options["key_value_seq_lengths"] = random.integers(-1, keys + 2, batch, np.int32)
+  if seed % 3 > 0:
+    options.update(_drawn_extras(random, batch, queries, keys, heads, dtype))
   value_width = pick(WIDTHS) if sometimes() else width
   return sized(
     batch, queries, keys, heads, key_heads, width, value_width, dtype=dtype, seed=seed, **options

@@ -38,6 +38,17 @@ class ErrorsTest(harness.TestCase):
     ("local_window_size", -1, "at least 0, got -1"),
     ("local_window_size", (2, -3), "at least 0, got -3"),
     ("local_window_size", (1, 2, 3), "pair"),
+    ("key", zeros(2, 5, 2, 8, dtype=jnp.float8_e5m2), "float32.*float8"),
+    ("query_offset", [1, 2, 3], r"\(2,\).*\(3,\)"),
+    ("query_offset", 1.5, "integers"),
+    ("query_offset", 2**31, "within"),
+    ("key_value_starts", [0, 6], "0 to 5, got 6"),
+    ("logits_soft_cap", 0, "positive"),
+    ("logits_soft_cap", float("inf"), "finite"),
+    ("alibi_slopes", zeros(2), r"\(4,\).*\(2,\)"),
+    ("sinks", zeros(4, dtype=bool), "real"),
+    ("dropout_rate", 1.0, "below 1, got 1.0"),
+    ("dropout_rate", -0.1, "at least 0"),
     ("scale", float("nan"), "finite.*nan"),
     ("implementation", "fast", "'xla'.*'cpu'.*got 'fast'"),
   )
@@ -58,6 +69,51 @@ class ErrorsTest(harness.TestCase):
   def test_bad_kind(self, name, value):
     with self.assertRaisesRegex(TypeError, f"^{name}: expected"):
       nn.dot_product_attention(**{**GOOD, name: value})
+
+  @parameterized.parameters(
+    ({"dropout_rate": 0.1}, "dropout_key: .*dropout_rate is 0.1"),
+    ({"dropout_rate": 0.1, "dropout_key": 7}, "dropout_key: expected one random key"),
+    ({"query_segment_ids": zeros(2, 3, dtype=int)}, "key_value_segment_ids: .*got None"),
+    ({"key_value_segment_ids": zeros(2, 5, dtype=int)}, "query_segment_ids: .*got None"),
+    (
+      {"query_segment_ids": zeros(2, 3), "key_value_segment_ids": zeros(2, 5)},
+      "query_segment_ids: .*integers",
+    ),
+    (
+      {
+        "query_segment_ids": zeros(2, 3, dtype=int),
+        "key_value_segment_ids": zeros(2, 3, dtype=int),
+      },
+      r"key_value_segment_ids: .*\(2, 5\)",
+    ),
+  )
+  def test_arguments_that_go_together(self, options, pattern):
+    with self.assertRaisesRegex(ValueError, f"^{pattern}"):
+      nn.dot_product_attention(**GOOD, **options)
+
+  @parameterized.parameters(
+    ("query", zeros(2, 4, 8)),
+    ("key_pages", zeros(3, 0, 2, 8)),
+    ("key_pages", zeros(3, 4, 2, 7)),
+    ("value_pages", zeros(3, 5, 2, 8)),
+    ("page_table", zeros(3, 2, dtype=int)),
+    ("page_table", zeros(2, 2)),
+    ("key_value_seq_lengths", [9, 1]),
+  )
+  def test_bad_pages(self, name, value):
+    good = {
+      "query": GOOD["query"],
+      **dict.fromkeys(("key_pages", "value_pages"), zeros(3, 4, 2, 8)),
+    }
+    good.update(page_table=[[0, 1], [2, -1]], key_value_seq_lengths=[8, 1])
+    with self.assertRaisesRegex(ValueError, f"^{name}: expected"):
+      nn.paged_attention(**{**good, name: value})
+
+  def test_bad_parts(self):
+    with self.assertRaisesRegex(ValueError, r"^parts\[1\]\[1\]: expected shape \(2,\)"):
+      nn.merge_attention((zeros(2, 3), zeros(2)), (zeros(2, 3), zeros(3)))
+    with self.assertRaisesRegex(TypeError, r"^parts\[0\]: expected an .* pair"):
+      nn.merge_attention(zeros(2, 3), zeros(2))
 
   def test_traced_flag(self):
     with self.assertRaisesRegex(TypeError, "^is_causal: expected a static"):

@@ -12,7 +12,7 @@ from jax_ext import nn
 from tests import attention_cases, harness
 from tests.attention_cases import sized
 
-IMPLEMENTATIONS = ("xla", *harness.FUSED)
+IMPLEMENTATIONS = ("xla", "blockwise", *harness.FUSED)
 each_implementation = harness.for_each(*IMPLEMENTATIONS)
 TYPES = ("float32", "float32", "bfloat16", "float32", "float16", "float64")
 
@@ -42,7 +42,7 @@ class AttentionTestCase(harness.TestCase):
 
 class OracleTest(AttentionTestCase):
   @parameterized.parameters(
-    [("xla", seed) for seed in range(24)]
+    [(name, seed) for name in ("xla", "blockwise") for seed in range(24)]
     + [(name, seed) for name in harness.FUSED for seed in range(180)]
   )
   def test_drawn_problems(self, implementation, seed):
@@ -58,7 +58,7 @@ class OracleTest(AttentionTestCase):
       {"sizes": (2, 1, 3000, 8, 2, 32), "options": {"key_value_seq_lengths": [3000, 700]}},
       {"sizes": (1, 1, 600, 70, 70, 8), "options": {}},
     ),
-    implementation=harness.FUSED,
+    implementation=IMPLEMENTATIONS[1:],
   )
   def test_problems_of_many_tiles(self, sizes, options, implementation):
     self.check(sized(*sizes, **options), implementation)
@@ -116,8 +116,18 @@ class HiddenKeysTest(AttentionTestCase):
     self.assert_close(averages(implementation, queries=5, local_window_size=0), [1, 2, 6, 0, 0])
 
   @each_implementation
-  def test_causality_aligns_first_with_first(self, implementation):
+  def test_causality_counts_from_the_offset(self, implementation):
     self.assert_close(averages(implementation, queries=1, is_causal=True), [1])
+    for offset, mean in (
+      (2, 3),
+      (-1, 0),
+      (2**30, 3),
+      (jnp.int32(2**31 - 1), 3),
+      (jnp.int32(-(2**31)), 0),
+    ):
+      self.assert_close(
+        averages(implementation, queries=1, is_causal=True, query_offset=offset), [mean]
+      )
 
   @each_implementation
   def test_lengths_on_a_device_are_clamped(self, implementation):

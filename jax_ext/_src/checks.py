@@ -109,10 +109,10 @@ def integer_array(name: str, value: Any) -> jax.Array | np.ndarray:
   return array
 
 
-def saturating_int32(array: jax.Array | np.ndarray) -> jax.Array:
-  if array.dtype != np.int32 and array.dtype.itemsize >= 4:
-    array = array.clip(max(np.iinfo(array.dtype).min, -INT32_MAX), INT32_MAX)
-  return as_array("array", array.astype(np.int32))
+def saturating_int32(array: jax.Array | np.ndarray, limit: int = INT32_MAX) -> jax.Array:
+  if (bounds := jnp.iinfo(array.dtype)).max > limit:
+    array = array.clip(max(bounds.min, -limit), limit)
+  return jnp.asarray(array.astype(np.int32))
 
 
 def lengths(name: str, value: Any, limit: int) -> jax.Array:

@@ -123,7 +123,7 @@ def _plain_tangent(call: Call, arrays: Arrays, sizes: Sequence[int] | None = Non
     operands = {name: example[name] for name in call.operands}
     moving = [name for name in call.operands if derivative_name(name) in example]
     return jax.jvp(
-      lambda varied: call.operation.reference({**operands, **varied}),
+      lambda varied: call.operation.to_differentiate({**operands, **varied}),
       ({name: example[name] for name in moving},),
       ({name: example[derivative_name(name)] for name in moving},),
     )[1]

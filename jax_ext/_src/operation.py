@@ -39,6 +39,10 @@ class Operation(abc.ABC):
   def reference(self, operands: Arrays) -> Arrays:
     """The outputs in plain JAX. This defines the operation and all its derivatives."""
 
+  def to_differentiate(self, operands: Arrays) -> Arrays:
+    """The same, in the form that serves forward mode and higher derivatives best."""
+    return self.reference(operands)
+
   @abc.abstractmethod
   def outputs(self, operands: Shapes) -> Shapes:
     """The shapes of the outputs."""

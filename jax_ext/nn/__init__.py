@@ -34,6 +34,8 @@ from jax_ext._src.activations.api import (
 from jax_ext._src.attention.api import (
   dot_product_attention,
 )
+from jax_ext._src.attention.merge import merge_attention
+from jax_ext._src.attention.paged import paged_attention
 from jax_ext._src.one_hot import (
   one_hot,
 )
@@ -72,8 +74,10 @@ __all__ = [
   "log_softmax",
   "logmeanexp",
   "logsumexp",
+  "merge_attention",
   "mish",
   "one_hot",
+  "paged_attention",
   "relu",
   "relu6",
   "scaled_dot_general",

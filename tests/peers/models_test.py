@@ -6,32 +6,36 @@ import numpy as np
 import scipy.signal
 import torch
 import transformers
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 from tests import harness
 
 sys.path.insert(0, str(harness.ROOT / "examples"))
+import generation  # noqa: E402
 import gpt2  # noqa: E402
+import smollm  # noqa: E402
 import voice_activity  # noqa: E402
 
 PROMPT = "The quick brown fox jumps over the lazy dog, and then, " * 8 + "after a long while,"
 
 
-class Gpt2Test(harness.TestCase):
-  def test_logits_and_greedy_tokens(self):
-    name = "distilbert/distilgpt2"
-    config, weights, tokenizer = gpt2.load(name)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
-    for text in (PROMPT, "Scientists have found that"):
-      prompt = tokenizer.encode(text).ids
+class LanguageModelsTest(harness.TestCase):
+  @parameterized.parameters(gpt2, smollm)
+  def test_logits_and_greedy_tokens_of_a_padded_batch(self, example):
+    model, weights, tokenizer = generation.load(example.Model, example.DEFAULT)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(example.DEFAULT, dtype=torch.float32)
+    prompts = [tokenizer.encode(text).ids for text in (PROMPT, "Scientists have found that")]
+    tokens, starts = generation.pad_left(prompts)
+    cache = generation.empty_cache(model, len(prompts), tokens.shape[1] + 5)
+    hidden, _ = generation.forward(model, weights, cache, tokens, 0, starts)
+    logits = model.logits(weights, hidden)
+    continuations = generation.generate(model, weights, prompts, 20)
+    for row, prompt in enumerate(prompts):
+      ids = torch.tensor([prompt])
       with torch.no_grad():
-        expected_logits = theirs(torch.tensor([prompt])).logits[0].numpy()
-        expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
-      cache = gpt2.empty_cache(config, len(prompt))
-      logits, _ = gpt2.forward(config, weights, cache, np.int32(prompt), 0)
-      self.assert_close(logits, expected_logits)
-      tokens = list(gpt2.generate(config, weights, prompt, 20))
-      self.assertEqual(tokens, expected[0, len(prompt) :].tolist())
+        self.assert_close(logits[row, starts[row] :], theirs(ids).logits[0])
+        expected = theirs.generate(ids, max_new_tokens=20, do_sample=False, eos_token_id=None)
+      self.assertEqual(continuations[row].tolist(), expected[0, len(prompt) :].tolist())
 
 
 def babble(rate):

@@ -40,7 +40,9 @@ class RecurrentTest(harness.TestCase):
 
     actual = case.compile(implementation)()
     expected = [x.detach() for x in outputs], gradients
-    for got, wanted in zip(*map(jax.tree.leaves, ((actual["inference"], actual["gradients"]), expected)), strict=True):
+    for got, wanted in zip(
+      *map(jax.tree.leaves, ((actual["inference"], actual["gradients"]), expected)), strict=True
+    ):
       np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
 
   def test_a_large_problem_trains(self):

@@ -1,16 +1,12 @@
 """The public attention function."""
 
-import functools
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ext._src import checks, fused
-from jax_ext._src.attention import arguments
-from jax_ext._src.attention.operation import Attention
-from jax_ext._src.operation import Arrays
+from jax_ext._src.attention import arguments, dispatch
 
 
 def dot_product_attention(
@@ -27,31 +23,51 @@ def dot_product_attention(
   local_window_size: int | tuple[int, int] | None = None,
   implementation: str | None = None,
   return_residual: bool = False,
+  query_offset: ArrayLike | None = None,
+  key_value_starts: ArrayLike | None = None,
+  query_segment_ids: ArrayLike | None = None,
+  key_value_segment_ids: ArrayLike | None = None,
+  logits_soft_cap: float | None = None,
+  alibi_slopes: ArrayLike | None = None,
+  sinks: ArrayLike | None = None,
+  dropout_rate: float = 0.0,
+  dropout_key: jax.Array | None = None,
 ) -> Any:
   """Computes `softmax(scale * query @ key.T + bias) @ value` for each head.
 
   In the shapes, B is the batch, T and S count queries and keys, N and K count query heads and key
-  heads, and H and V are widths. The batch axis may be left out.
+  heads, and H and V are widths. B may be any number of axes, or none.
 
-  A key that the mask, causality, the window, a length or a bias of `-inf` hides from a query has no
+  A key that an option, or a bias of `-inf`, hides from a query has no
   effect on it, whatever it holds. A query that sees no key gives zeros and has zero gradients.
 
   Args:
     query: `(B, T, N, H)`.
     key: `(B, S, K, H)`, where K divides N. Each key head serves N / K consecutive query heads.
+      With a float32 query, keys and values may be of a 16-bit type.
     value: `(B, S, K, V)`.
     bias: added to the logits; broadcasts to `(B, N, T, S)`.
     mask: boolean, True where a query may see a key; broadcasts to `(B, N, T, S)`.
     scale: any finite number. The default is `1 / sqrt(H)`.
-    is_causal: whether query `i` sees only the keys up to `i`.
+    is_causal: whether a query at position `i` sees only the keys up to `i`.
     query_seq_lengths: `(B,)` integers; later queries are padding. NumPy values and lists must lie
       in `0..T`, and JAX arrays are clamped to it.
     key_value_seq_lengths: the same for keys and values, in `0..S`.
-    local_window_size: `(left, right)`, or one number for both: query `i` sees the keys from
+    local_window_size: `(left, right)`, or one number for both: position `i` sees the keys from
       `i - left` to `i + right`.
-    implementation: `None` for the best on the platform, `"cpu"` for the fused CPU kernels, or
-      `"xla"` for plain JAX. A named one that cannot serve the call raises `ValueError`.
+    implementation: `None` for the best on the platform, `"cpu"` for the fused CPU kernels,
+      `"blockwise"` for plain JAX in linear memory, or `"xla"` for plain JAX in one piece. A named
+      one that cannot serve the call raises `ValueError`.
     return_residual: whether to return the logits' log-sum-exp too.
+    query_offset: an integer, or `(B,)` of them: the first query's position among the keys.
+    key_value_starts: `(B,)` integers; earlier keys are padding. Checked and clamped as lengths are.
+    query_segment_ids: `(B, T)` integers. A query sees only the keys with its own id.
+    key_value_segment_ids: `(B, S)` integers.
+    logits_soft_cap: replaces each logit with `cap * tanh(logit / cap)`, before the bias is added.
+    alibi_slopes: `(N,)`; subtracts `slope * |position - key index|` from each logit.
+    sinks: `(N,)`; one more logit in each head's softmax, with no value.
+    dropout_rate: the share of the weights to drop, from 0 up to but not including 1.
+    dropout_key: a random key, which drops the same weights on every back end.
 
   Returns:
     The output, `(B, T, N, V)`, in the query's type. With `return_residual`, a pair of it and the
@@ -66,38 +82,26 @@ def dot_product_attention(
     [1.0, 1.5, 3.0]
   """
   operands = arguments.heads(query, key, value)
-  unbatched = np.ndim(query) == 3
-  query, key = operands["query"], operands["key"]
-  if bias is not None:
-    operands["bias"] = arguments.bias(bias, query, key)
-  if mask is not None:
-    operands["mask"] = arguments.mask(mask, query, key)
-  if query_seq_lengths is not None:
-    operands["query_lengths"] = arguments.lengths("query_seq_lengths", query_seq_lengths, query)
-  if key_value_seq_lengths is not None:
-    operands["key_lengths"] = arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, key)
-  window, traced_window = arguments.window(local_window_size, query)
-  if checks.flag("is_causal", is_causal):
-    window["right_window"] = 0
-  static_scale, traced_scale = arguments.scale(scale, query)
-  problem = Attention(
-    **static_scale,
-    **window,
-    return_residual=checks.flag("return_residual", return_residual),
-    implementation=checks.implementation(implementation),
+  return dispatch.attend(
+    arguments.Checker(operands["query"], operands["key"].shape[-3]),
+    operands,
+    unbatched=np.ndim(query) == 3,
+    bias=bias,
+    mask=mask,
+    scale=scale,
+    is_causal=is_causal,
+    query_seq_lengths=query_seq_lengths,
+    key_value_seq_lengths=key_value_seq_lengths,
+    local_window_size=local_window_size,
+    implementation=implementation,
+    return_residual=return_residual,
+    query_offset=query_offset,
+    key_value_starts=key_value_starts,
+    query_segment_ids=query_segment_ids,
+    key_value_segment_ids=key_value_segment_ids,
+    logits_soft_cap=logits_soft_cap,
+    alibi_slopes=alibi_slopes,
+    sinks=sinks,
+    dropout_rate=dropout_rate,
+    dropout_key=dropout_key,
   )
-  return _dot_product_attention(problem, unbatched, operands | traced_window, traced_scale)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _dot_product_attention(
-  problem: Attention, unbatched: bool, operands: Arrays, traced_scale: jax.Array | None
-) -> Any:
-  query = operands["query"]
-  if traced_scale is not None:
-    operands = {**operands, "query": query.astype(traced_scale.dtype) * traced_scale}
-  results = fused.run(problem, operands)
-  if unbatched:
-    results = {name: result[0] for name, result in results.items()}
-  output = results["output"].astype(query.dtype)
-  return (output, results["log_sum_exp"]) if problem.return_residual else output

@@ -1,4 +1,4 @@
-"""Checks attention's arguments and brings them to the form that `Problem` describes."""
+"""Checks attention's arguments and brings them to the form that `problem.AXES` describes."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks
+from jax_ext._src.attention.problem import MAX_OFFSET
 from jax_ext._src.operation import KERNEL_TYPES, Arrays
 from jax_ext._src.promotion import compute_type
 
@@ -17,95 +18,178 @@ def with_rank(array: jax.Array, rank: int) -> jax.Array:
 
 
 def heads(query: Any, key: Any, value: Any) -> Arrays:
-  """The query, key and value, with one batch axis."""
+  """The query, key and value, with at least one batch axis."""
   arrays = {}
   for name, given in (("query", query), ("key", key), ("value", value)):
     array = checks.floating_array(name, given)
-    if array.ndim not in (3, 4):
-      raise ValueError(f"{name}: expected shape ([batch,] length, heads, width), got {array.shape}")
-    arrays[name] = with_rank(array, 4)
-  query, key, value = arrays.values()
-  for name in ("key", "value"):
-    if arrays[name].dtype != query.dtype:
-      raise ValueError(f"{name}: expected the query's type {query.dtype}, got {arrays[name].dtype}")
-  expected_key = (*query.shape[:-3], *key.shape[-3:-1], query.shape[-1])
-  checks.has_shape("key", key, expected_key, "the query's batch and width")
-  expected_value = (*key.shape[:-1], value.shape[-1])
-  checks.has_shape("value", value, expected_value, "the key's batch, length and heads")
+    if array.ndim < 3:
+      raise ValueError(f"{name}: expected shape (..., length, heads, width), got {array.shape}")
+    arrays[name] = array if array.ndim > 3 else with_rank(array, 4)
+  check_heads(**arrays, batch=arrays["query"].shape[:-3])
+  return arrays
+
+
+def check_heads(query: jax.Array, batch: tuple[int, ...] | None, **cache: jax.Array) -> None:
+  """`cache` holds the keys and then the values, under the caller's names for them."""
+  (key_name, key), (value_name, value) = cache.items()
+  if key.dtype != query.dtype and not (query.dtype == np.float32 and key.dtype.itemsize == 2):
+    raise ValueError(
+      f"{key_name}: expected the query's type {query.dtype}, or a 16-bit one with a float32 query, "
+      f"got {key.dtype}"
+    )
+  if value.dtype != key.dtype:
+    raise ValueError(f"{value_name}: expected the key's type {key.dtype}, got {value.dtype}")
+  expected = (*(key.shape[:-3] if batch is None else batch), *key.shape[-3:-1], query.shape[-1])
+  checks.has_shape(key_name, key, expected, "the query's batch and width")
+  checks.has_shape(
+    value_name, value, (*key.shape[:-1], value.shape[-1]), "the key's, but for the width"
+  )
   query_heads, key_heads = query.shape[-2], key.shape[-2]
   if (query_heads % key_heads if key_heads != 0 else query_heads) != 0:
     raise ValueError(
       f"query: expected a multiple of the key's {key_heads} heads, got {query_heads} heads"
     )
-  return arrays
 
 
-def _pairwise(name: str, array: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
-  *batch, queries, query_heads, _ = query.shape
-  logits = (*batch, query_heads, queries, key.shape[-3])
-  checks.broadcasts_to(name, array, logits, "batch, heads, queries, keys")
-  return with_rank(array, len(logits))
-
-
-def mask(given: Any, query: jax.Array, key: jax.Array) -> jax.Array:
-  return _pairwise("mask", checks.boolean_array("mask", given), query, key)
-
-
-def bias(given: Any, query: jax.Array, key: jax.Array) -> jax.Array:
-  array = checks.as_array("bias", given)
+def _real_array(name: str, given: Any) -> jax.Array:
+  array = checks.as_array(name, given)
   if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
-    hint = "; pass a boolean array as `mask`" if array.dtype == bool else ""
-    raise ValueError(f"bias: expected real numbers, got {array.dtype}{hint}")
-  dtype = compute_type(query.dtype)
-  if array.dtype not in KERNEL_TYPES or compute_type(array.dtype) != dtype:
-    array = array.astype(dtype)
-  return _pairwise("bias", array, query, key)
-
-
-def lengths(name: str, given: Any, sequences: jax.Array) -> jax.Array:
-  *batch, length, _, _ = sequences.shape
-  array = checks.lengths(name, given, length)
-  if array.ndim == 0 and batch == [1]:
-    return array[None]
-  checks.has_shape(name, array, batch, "one length for each batch row")
+    hint = "; pass a boolean array as `mask`" if name == "bias" and array.dtype == bool else ""
+    raise ValueError(f"{name}: expected real numbers, got {array.dtype}{hint}")
   return array
 
 
-def window(given: Any, query: jax.Array) -> tuple[dict[str, Any], Arrays]:
-  """The static sides of `local_window_size`, and the traced sides as operands."""
-  name = "local_window_size"
-  static: dict[str, int | None] = {"left_window": None, "right_window": None}
-  traced: Arrays = {}
-  if given is None:
-    return static, traced
-  is_pair = isinstance(given, (tuple, list)) or np.ndim(given) > 0
-  if is_pair and len(given) != 2:
-    raise ValueError(f"{name}: expected an integer or a (left, right) pair, got {given!r}")
-  for side, size in zip(static, given if is_pair else (given, given), strict=True):
-    if isinstance(size, jax.core.Tracer):
-      checks.has_shape(name, size, (), "one size for each side")
-      array = checks.saturating_int32(checks.integer_array(name, size))
-      traced[side + "s"] = with_rank(array, query.ndim - 3)
-    elif (size := checks.integer(name, size, minimum=0)) < checks.INT32_MAX:
-      static[side] = size
-  return static, traced
-
-
-def scale(given: Any, query: jax.Array) -> tuple[dict[str, Any], jax.Array | None]:
-  """A static scale as `scale` and `gain`. One that is an array comes back as a query's factor."""
-  dtype = compute_type(query.dtype)
-  width = query.shape[-1]
-  if given is None:
-    given = max(width, 1) ** -0.5 if isinstance(width, int) else jnp.asarray(width, dtype) ** -0.5
+def _one_number(name: str, given: Any) -> None:
   if np.size(given) != 1 or np.iscomplexobj(given) or isinstance(given, (str, bytes)):
-    raise TypeError(f"scale: expected one real number, got {given!r}")
-  if isinstance(given, jax.core.Tracer):
-    return {"scale": 1.0, "gain": 1.0}, jnp.asarray(given, dtype).reshape(())
-  value = float(np.asarray(given).item())
-  if not math.isfinite(value):
-    raise ValueError(f"scale: expected a finite number, got {value}")
-  limits = np.finfo(dtype)
-  value = math.copysign(min(abs(value), float(limits.max)), value)
-  # Half the exponent range at most: the bias is divided by the gain, and must not underflow.
-  gain = 2.0 ** min(math.frexp(value)[1], limits.maxexp // 2) if abs(value) > 1 else 1.0
-  return {"scale": value / gain, "gain": gain}, None
+    raise TypeError(f"{name}: expected one real number, got {given!r}")
+
+
+class Checker:
+  """Holds the optional arguments to the sizes of one call."""
+
+  def __init__(self, query: jax.Array, keys: int) -> None:
+    self.batch, (self.queries, self.heads, self.width) = query.shape[:-3], query.shape[-3:]
+    self.keys, self.dtype = keys, compute_type(query.dtype)
+
+  def _pairwise(self, name: str, array: jax.Array) -> jax.Array:
+    logits = (*self.batch, self.heads, self.queries, self.keys)
+    checks.broadcasts_to(name, array, logits, "batch, heads, queries, keys")
+    return with_rank(array, len(logits))
+
+  def mask(self, given: Any) -> jax.Array:
+    return self._pairwise("mask", checks.boolean_array("mask", given))
+
+  def bias(self, given: Any) -> jax.Array:
+    array = _real_array("bias", given)
+    if array.dtype not in KERNEL_TYPES or compute_type(array.dtype) != self.dtype:
+      array = array.astype(self.dtype)
+    return self._pairwise("bias", array)
+
+  def _batched(self, name: str, array: Any, trailing: tuple[int, ...], meaning: str) -> Any:
+    """An array with the whole batch, which may be left out where it is 1."""
+    if self.batch == (1,) and array.shape == trailing:
+      return array[None]
+    checks.has_shape(name, array, (*self.batch, *trailing), meaning)
+    return array
+
+  def lengths(self, name: str, given: Any, limit: int) -> jax.Array:
+    return self._batched(name, checks.lengths(name, given, limit), (), "one for each batch row")
+
+  def offsets(self, given: Any) -> jax.Array:
+    array = checks.integer_array("query_offset", given)
+    if (
+      isinstance(array, np.ndarray)
+      and array.size
+      and np.abs(array.astype(float)).max() > MAX_OFFSET
+    ):
+      raise ValueError(f"query_offset: expected values within {MAX_OFFSET} of 0, got {given}")
+    if array.ndim > 0:
+      checks.has_shape("query_offset", array, self.batch, "one for each batch row, or one for all")
+    return with_rank(checks.saturating_int32(array, MAX_OFFSET), len(self.batch))
+
+  def segments(self, query_ids: Any, key_ids: Any) -> Arrays:
+    given = {"query_segment_ids": query_ids, "key_value_segment_ids": key_ids}
+    ids = []
+    for (name, value), length in zip(given.items(), (self.queries, self.keys), strict=True):
+      if value is None:
+        raise ValueError(f"{name}: expected an array, as the other side has segments, got None")
+      ids.append(self._batched(name, checks.integer_array(name, value), (length,), "batch, length"))
+    return dict(zip(("query_segments", "key_segments"), _labels(*ids), strict=True))
+
+  def per_head(self, name: str, given: Any) -> jax.Array:
+    array = _real_array(name, given)
+    checks.has_shape(name, array, (self.heads,), "one for each query head")
+    return with_rank(array.astype(self.dtype), len(self.batch) + 1)
+
+  def window(self, given: Any) -> tuple[dict[str, Any], Arrays]:
+    """The static sides of `local_window_size`, and the traced sides as operands."""
+    name = "local_window_size"
+    static: dict[str, int | None] = {"left_window": None, "right_window": None}
+    traced: Arrays = {}
+    if given is None:
+      return static, traced
+    is_pair = isinstance(given, (tuple, list)) or np.ndim(given) > 0
+    if is_pair and len(given) != 2:
+      raise ValueError(f"{name}: expected an integer or a (left, right) pair, got {given!r}")
+    for side, size in zip(static, given if is_pair else (given, given), strict=True):
+      if isinstance(size, jax.core.Tracer):
+        checks.has_shape(name, size, (), "one size for each side")
+        array = checks.saturating_int32(checks.integer_array(name, size))
+        traced[side + "s"] = with_rank(array, len(self.batch))
+      elif (size := checks.integer(name, size, minimum=0)) < checks.INT32_MAX:
+        static[side] = size
+    return static, traced
+
+  def soft_cap(self, given: Any) -> float:
+    _one_number("logits_soft_cap", given)
+    if isinstance(given, jax.core.Tracer):
+      raise TypeError(f"logits_soft_cap: expected a static number, got {given!r}")
+    limit = float(np.finfo(self.dtype).max) / 4  # Its reciprocal must be a normal number too.
+    if not 1 / limit <= (cap := float(np.asarray(given).item())) <= limit:
+      raise ValueError(f"logits_soft_cap: expected a positive, finite number, got {given}")
+    return cap
+
+  def scale(self, given: Any, capped: bool) -> tuple[dict[str, Any], jax.Array | None]:
+    """A static scale as `scale` and `gain`. A traced one comes back as a factor for the query."""
+    if given is None:
+      width = self.width
+      given = (
+        max(width, 1) ** -0.5 if isinstance(width, int) else jnp.asarray(width, self.dtype) ** -0.5
+      )
+    _one_number("scale", given)
+    if isinstance(given, jax.core.Tracer):
+      return {"scale": 1.0, "gain": 1.0}, jnp.asarray(given, self.dtype).reshape(())
+    value = float(np.asarray(given).item())
+    if not math.isfinite(value):
+      raise ValueError(f"scale: expected a finite number, got {value}")
+    limits = np.finfo(self.dtype)
+    value = math.copysign(min(abs(value), float(limits.max)), value)
+    # Half the exponent range at most: the bias is divided by the gain, and must not underflow.
+    exponent = 0 if capped or abs(value) <= 1 else min(math.frexp(value)[1], limits.maxexp // 2)
+    return {"scale": value / 2.0**exponent, "gain": 2.0**exponent}, None
+
+
+def _labels(query_ids: Any, key_ids: Any) -> tuple[jax.Array, jax.Array]:
+  """int32 arrays whose elements are equal exactly where the ids are."""
+
+  def fits(ids: Any) -> bool:
+    if isinstance(ids, np.ndarray):
+      return bool((ids.astype(np.int32) == ids).all())
+    return np.can_cast(ids.dtype, np.int32)
+
+  pair, queries = (query_ids, key_ids), query_ids.shape[-1]
+  one_type = query_ids.dtype == key_ids.dtype
+  if all(map(fits, pair)) or (one_type and key_ids.dtype == np.uint32):
+    return jnp.asarray(query_ids.astype(np.int32)), jnp.asarray(key_ids.astype(np.int32))
+  if all(isinstance(ids, np.ndarray) for ids in pair):
+    joined = np.concatenate([ids if one_type else ids.astype(object) for ids in pair], -1)
+    labels = jnp.asarray(np.unique(joined, return_inverse=True)[1].reshape(joined.shape), np.int32)
+  elif one_type and jax.config.jax_enable_x64:
+    joined = jnp.concatenate(pair, -1)
+    labels = jnp.searchsorted(jnp.sort(joined.ravel()), joined).astype(np.int32)
+  else:
+    raise ValueError(
+      f"key_value_segment_ids: expected the type of query_segment_ids, {query_ids.dtype}, "
+      f"and to be on the host or a device with it, got {key_ids.dtype}"
+    )
+  return labels[..., :queries], labels[..., queries:]

@@ -9,31 +9,40 @@ from jax_ext._src.attention.problem import Problem
 from jax_ext._src.operation import Arrays
 
 
-def visibility(problem: Problem, operands: Arrays) -> jax.Array | None:
+def positions(operands: Arrays, query_index: jax.Array) -> jax.Array:
+  """The queries' places among the keys. Broadcasts to `(..., N, T, S)`."""
+  column = jax.lax.broadcast_to_rank(query_index[:, None], operands["query"].ndim)
+  offsets = operands.get("query_offsets")
+  return column if offsets is None else column + offsets[..., None, None, None]
+
+
+def visibility(
+  problem: Problem, operands: Arrays, query_index: jax.Array, key_index: jax.Array
+) -> jax.Array | None:
   """A boolean array that broadcasts to `(..., N, T, S)`, or None if all queries see all keys."""
-  query, key = operands["query"], operands["key"]
-  query_index = jnp.arange(query.shape[-3], dtype=jnp.int32)[:, None]
-  key_index = jnp.arange(key.shape[-3], dtype=jnp.int32)[None, :]
+  rank = operands["query"].ndim
+  keys = jax.lax.broadcast_to_rank(key_index, rank)
 
-  def per_example(name: str) -> jax.Array:
-    return operands[name][..., None, None, None]
-
-  def ranked(pairs: jax.Array) -> jax.Array:
-    return jax.lax.broadcast_to_rank(pairs, query.ndim)
+  def behind() -> jax.Array:
+    return positions(operands, query_index) - keys
 
   conditions = []
-  for window, traced, distance in (
-    (problem.left_window, "left_windows", lambda: ranked(query_index - key_index)),
-    (problem.right_window, "right_windows", lambda: ranked(key_index - query_index)),
-  ):
-    if window is not None:
-      conditions.append(distance() <= window)
-    if traced in operands:
-      conditions.append(distance() <= jnp.maximum(per_example(traced), 0))
-  if "query_lengths" in operands:
-    conditions.append(ranked(query_index) < per_example("query_lengths"))
-  if "key_lengths" in operands:
-    conditions.append(ranked(key_index) < per_example("key_lengths"))
+  if problem.left_window is not None:
+    conditions.append(behind() <= problem.left_window)
+  if problem.right_window is not None:
+    conditions.append(behind() >= -problem.right_window)
+  for name, condition in {
+    "left_windows": lambda size: behind() <= jnp.maximum(size, 0),
+    "right_windows": lambda size: behind() >= -jnp.maximum(size, 0),
+    "query_lengths": lambda end: jax.lax.broadcast_to_rank(query_index[:, None], rank) < end,
+    "key_lengths": lambda end: keys < end,
+    "key_starts": lambda start: keys >= start,
+  }.items():
+    if name in operands:
+      conditions.append(condition(operands[name][..., None, None, None]))
+  if "key_segments" in operands:
+    own, theirs = operands["query_segments"], operands["key_segments"]
+    conditions.append(own[..., None, :, None] == theirs[..., None, None, :])
   if "mask" in operands:
     conditions.append(operands["mask"])
   if "bias" in operands:

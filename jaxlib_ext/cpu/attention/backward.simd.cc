@@ -1,5 +1,6 @@
 // The backward pass over one pair of chunks. It recomputes each tile's weights from the saved row
 // maxima and sums, and forms all the gradients from them in five products.
+#include "jaxlib_ext/cpu/attention/dropout.h"
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/schedule.h"
@@ -31,7 +32,8 @@ class Pair {
         d_queries_by_lane_(arena.Take<T>(Max(p_.width, p_.value_width), kWidth)),
         d_outputs_by_lane_(arena.Take<T>(p_.value_width, kWidth)),
         weights_(arena.Take<T>(kKeyTile, kWidth)),
-        d_logits_(arena.Take<T>(kKeyTile, kWidth)) {}
+        d_logits_(arena.Take<T>(kKeyTile, kWidth)),
+        cap_slopes_(arena.Take<T>(kKeyTile, kWidth)) {}
 
   void Run(const ChunkPair& pair) {
     pair_ = &pair;
@@ -64,7 +66,8 @@ class Pair {
   static constexpr int kWidth = kPanelWidth<T>;
 
   StoredRows Stored(const Tensor& tensor, Range keys, int64_t width) const {
-    return KeyRows(tensor.Select(p_.batch, pair_->example), pair_->key_head, keys, width);
+    return panel_.KeyRows(p_, tensor.Select(p_.batch, pair_->example), pair_->key_head, keys,
+                          width);
   }
 
   // Extends the range of keys that have been copied, and whose gradients have been zeroed.
@@ -101,6 +104,7 @@ class Pair {
   }
 
   void StartPanel() {
+    dropout_.Assign(p_, panel_);
     ReadPerRow(p_.row_max, max_);
     ReadPerRow(p_.row_sum, sum_);
     ReadPerRow(p_.d_log_sum_exp, d_log_sum_exp_);
@@ -154,15 +158,21 @@ class Pair {
     const int64_t at = first - pair_->first_key, vectors = panel_.vectors;
     Multiply<T>(count, vectors, p_.width, {keys_.Exact(first), stride_, 1},
                 {queries_by_lane_, kWidth}, {weights_, kWidth}, Update::kOverwrite);
-    tile.Finish(weights_, d_logits_);
+    tile.Finish(weights_, d_logits_, cap_slopes_);
     Multiply<T>(count, vectors, p_.value_width, {values_ + at * value_stride_, value_stride_, 1},
                 {d_outputs_by_lane_, kWidth}, {d_logits_, kWidth}, Update::kOverwrite);
+    const T boost = 1 / (1 - p_.dropout_rate);
+    if (p_.dropout_seeds) dropout_.Apply(panel_, tile.keys(), d_logits_, boost);
     DifferentiateSoftmax(count);
+    if (p_.dropout_seeds) dropout_.Apply(panel_, tile.keys(), weights_, boost);
     if (p_.d_value) {
       Multiply<T>(count, value_stride_ / kLanes<T>, panel_.rows, {weights_, kWidth, 1},
                   {d_outputs_, value_stride_}, {d_values_ + at * value_stride_, value_stride_},
                   Update::kAdd);
     }
+    if (p_.d_bias) AddToBias(tile.keys());
+    if (p_.d_row_slopes) AddToSlopes(tile);
+    if (p_.soft_cap > 0) DifferentiateCap(count);
     if (p_.d_key) {
       Multiply<T>(count, stride_ / kLanes<T>, panel_.rows, {d_logits_, kWidth, 1},
                   {queries_, stride_}, {d_keys_ + at * stride_, stride_}, Update::kAdd);
@@ -171,19 +181,39 @@ class Pair {
       Multiply<T>(p_.width, vectors, count, {keys_.Finite(first), 1, stride_}, {d_logits_, kWidth},
                   {d_queries_by_lane_, kWidth}, started_ ? Update::kAdd : Update::kOverwrite);
     }
-    if (p_.d_bias) AddToBias(tile.keys());
+  }
+
+  void DifferentiateCap(int64_t keys) const {
+    panel_.EachVector([&](int64_t lane) {
+      for (int64_t i = lane; i < keys * kWidth; i += kWidth) {
+        const Vector<T> d_logit = Load(d_logits_ + i);  // An excluded key's slope may be NaN.
+        Store(d_logits_ + i, d_logit == 0 ? d_logit : d_logit * Load(cap_slopes_ + i));
+      }
+    });
   }
 
   void AddToBias(Range keys) const {
     char* starts[kWidth];
     const StoredRows rows =
         panel_.PairRows(pair_->gradients.bias.Select(p_.batch, panel_.example), keys, starts);
-    for (int64_t key = rows.width; key < keys.size(); ++key) {
-      panel_.EachVector([&](int64_t lane) {
-        Store(d_logits_ + lane, Load(d_logits_ + lane) + Load(d_logits_ + key * kWidth + lane));
-      });
-    }
-    Pack<T>::TransposedBack({d_logits_, kWidth}, rows, Update::kAdd);
+    if (rows.width > 1) return Pack<T>::TransposedBack({d_logits_, kWidth}, rows, Update::kAdd);
+    T sums[kWidth];
+    panel_.EachVector([&](int64_t lane) {
+      Vector<T> sum = {};
+      for (int64_t i = lane; i < keys.size() * kWidth; i += kWidth) sum += Load(d_logits_ + i);
+      Store(sums + lane, sum);
+    });
+    Pack<T>::TransposedBack({sums, kWidth}, rows, Update::kAdd);
+  }
+
+  void AddToSlopes(const Tile<T>& tile) const {
+    T sums[kWidth] = {};
+    tile.EachDistance([&](int64_t lane, int64_t at, Vector<T> distance) {
+      Store(sums + lane, MultiplyAdd(Load(d_logits_ + at), -distance, Load(sums + lane)));
+    });
+    char* starts[kWidth];
+    Pack<T>::TransposedBack(
+        {sums, kWidth}, panel_.QueryRows(p_, pair_->gradients.row_slopes, 1, starts), Update::kAdd);
   }
 
   const AttentionProblem& p_;
@@ -192,10 +222,11 @@ class Pair {
   T *values_, *d_keys_, *d_values_;                               // [key][column]
   T *queries_, *d_outputs_;                                       // [row][column]
   T *queries_by_lane_, *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
-  T *weights_, *d_logits_;                                        // [key][lane]
+  T *weights_, *d_logits_, *cap_slopes_;                          // [key][lane]
 
   const ChunkPair* pair_ = nullptr;
   Panel<T> panel_;
+  Dropout<T> dropout_;
   bool started_ = false;
   T max_[kWidth], sum_[kWidth], mean_d_weight_[kWidth], d_log_sum_exp_[kWidth];
 };

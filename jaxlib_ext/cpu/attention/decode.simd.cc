@@ -1,6 +1,7 @@
 // The forward pass for few queries, which is bound by memory. A panel holds the rows of several
 // key heads, so that keys are read in the order in which they are stored, and long ranges of keys
 // are split between tasks and merged.
+#include "jaxlib_ext/cpu/attention/dropout.h"
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
@@ -41,7 +42,7 @@ struct Partial {
 
   void Finish(const AttentionProblem& p, const Panel<T>& panel) const {
     softmax->Finish(p, panel);
-    for (int64_t row = 0; row < panel.rows; ++row) ScaleRow(row, 1 / softmax->rescale[row]);
+    for (int64_t row = 0; row < panel.rows; ++row) ScaleRow(row, softmax->rescale[row]);
     char* starts[kPanelWidth<T>];
     Pack<T>::CopyBack({sums, stride}, panel.QueryRows(p, p.output, p.value_width, starts),
                       Update::kOverwrite);
@@ -73,22 +74,28 @@ class Stream {
     Pack<T>::Copy(panel.QueryRows(p_, p_.query, p_.width, starts), {queries_, stride_}, p_.scale);
     const Slice key = p_.key.Select(p_.batch, panel.example);
     const Slice value = p_.value.Select(p_.batch, panel.example);
+    Dropout<T> dropout;
+    dropout.Assign(p_, panel);
     EachTile(keys, kStreamTile, [&](Range range) {
       const Tile<T> tile(p_, panel, range);
       if (tile.keys().empty()) return;
       const int64_t count = tile.keys().size();
+      char* key_starts[kStreamTile];
+      const auto rows_of = [&](const Slice& slice, int64_t row, int64_t width) {
+        return panel.KeyRows(p_, slice, panel.head[row] / p_.group, tile.keys(), width, key_starts);
+      };
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
-        Score(row, KeyRows(key, panel.head[row] / p_.group, tile.keys(), p_.width));
+        Score(row, rows_of(key, row, p_.width));
       }
       tile.Finish(logits_, spare_);
       if (tile.MayExclude()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
       result.softmax->Update(p_, panel.vectors, count, logits_);
+      if (p_.dropout_seeds) dropout.Apply(panel, tile.keys(), logits_, 1);
       for (int64_t row = 0; row < panel.rows; ++row) {
         result.ScaleRow(row, result.softmax->rescale[row]);
       }
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
-        Sum(row, tile, KeyRows(value, panel.head[row] / p_.group, tile.keys(), p_.value_width),
-            result);
+        Sum(row, tile, rows_of(value, row, p_.value_width), result);
       }
     });
   }
@@ -97,7 +104,7 @@ class Stream {
   static constexpr int kWidth = kPanelWidth<T>;
 
   static bool UsableInPlace(const StoredRows& rows) {
-    return rows.type == kTypeOf<T> && rows.width % kLanes<T> == 0;
+    return rows.type == kTypeOf<T> && !rows.starts;
   }
   static Rows<const T> InPlace(const StoredRows& rows) {
     return {reinterpret_cast<const T*>(rows.first), rows.stride_bytes / int64_t{sizeof(T)}};
@@ -105,7 +112,7 @@ class Stream {
 
   void Score(int64_t row, StoredRows stored) const {
     Rows<const T> keys = InPlace(stored);
-    if (stored.type != kTypeOf<T>) {
+    if (!UsableInPlace(stored)) {
       Pack<T>::Copy(stored, {keys_, stride_});
       keys = {keys_, stride_};
     }
@@ -116,7 +123,7 @@ class Stream {
   void Sum(int64_t row, const Tile<T>& tile, StoredRows stored, const Partial<T>& result) {
     const int64_t first = tile.keys().begin;
     Rows<const T> values = InPlace(stored);
-    if (tile.MayExclude() || !UsableInPlace(stored)) {
+    if (tile.MayExclude() || !UsableInPlace(stored) || stored.width % kLanes<T> != 0) {
       values_.Read(stored, first);
       values = {tile.MayExclude() ? values_.Finite(first) : values_.Exact(first), values_.stride()};
     }

@@ -1,5 +1,6 @@
 // The forward pass. A task takes a block of one key head's query rows through all the keys that
 // they see, and reads each tile of keys once for all of the block's panels.
+#include "jaxlib_ext/cpu/attention/dropout.h"
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
@@ -49,8 +50,12 @@ class Block {
         const Tile<T> tile(p_, state->panel, range);
         if (tile.keys().empty()) continue;
         if (!staged) {
-          Pack<T>::Copy(KeyRows(key, key_head, range, p_.width), {keys_, Padded<T>(p_.width)});
-          values_.Read(KeyRows(value, key_head, range, p_.value_width), range.begin);
+          char* starts[kKeyTile];
+          const Panel<T>& panel = state->panel;
+          Pack<T>::Copy(panel.KeyRows(p_, key, key_head, range, p_.width, starts),
+                        {keys_, Padded<T>(p_.width)});
+          values_.Read(panel.KeyRows(p_, value, key_head, range, p_.value_width, starts),
+                       range.begin);
           staged = true;
         }
         Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Padded<T>(p_.width));
@@ -65,12 +70,14 @@ class Block {
   struct State {
     Softmax<T> softmax;
     Panel<T> panel;
+    Dropout<T> dropout;
     T *queries, *sums;  // [column][lane]
     bool started;
   };
 
   void Start(State& state) const {
     state.softmax.Reset();
+    state.dropout.Assign(p_, state.panel);
     state.started = false;
     if (state.panel.seen_by_any.empty()) return;
     char* starts[kWidth];
@@ -85,6 +92,7 @@ class Block {
     tile.Finish(logits_, spare_);
     if (!values_.finite()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
     state.softmax.Update(p_, vectors, count, logits_);
+    if (p_.dropout_seeds) state.dropout.Apply(state.panel, tile.keys(), logits_, 1);
     Multiply<T>(p_.value_width, vectors, count,
                 {values_.Finite(tile.keys().begin), 1, values_.stride()}, {logits_, kWidth},
                 {state.sums, kWidth}, state.started ? Update::kAdd : Update::kOverwrite,
@@ -100,7 +108,7 @@ class Block {
     const int64_t columns = p_.value_width;
     if (!state.started) Fill(state.sums, columns * kWidth, T{0});
     state.panel.EachVector([&](int64_t lane) {
-      const Vector<T> factor = 1 / Load(state.softmax.rescale + lane);
+      const Vector<T> factor = Load(state.softmax.rescale + lane);
       T* sum = state.sums + lane;
       for (int64_t column = 0; column < columns; ++column, sum += kWidth) {
         Store(sum, Load(sum) * factor);

@@ -17,6 +17,48 @@ int64_t ReadWindow(const Call& call, const char* name) {
   return Min(window, kNoWindow);
 }
 
+void ReadPages(Call& call, AttentionProblem& p) {
+  p.page_table = call.OptionalOperand("page_table");
+  if (!p.page_table) return;
+  CheckRank(p.page_table, p.batch.rank + 1);
+  const int64_t pages = p.page_table.dims[p.batch.rank];
+  CheckShape(p.page_table, p.batch, {pages}, Broadcast::kBatchAxes);
+  CheckType(p.page_table, {Type::kInt32});
+  p.slots = p.keys;
+  p.page_size = call.Attribute<int64_t>("page_size");
+  Check(p.page_size > 0 && p.slots % p.page_size == 0,
+        "page_size: expected a divisor of the pool's length");
+  Check(!__builtin_mul_overflow(pages, p.page_size, &p.keys) && p.keys < kNoWindow,
+        "page_table: too many keys");
+}
+
+void ReadModifiers(Call& call, AttentionProblem& p) {
+  p.query_segments = call.OptionalOperand("query_segments");
+  p.key_segments = call.OptionalOperand("key_segments");
+  Check(!p.query_segments == !p.key_segments,
+        "query_segments, key_segments: expected both or neither");
+  CheckShape(p.query_segments, p.batch, {p.queries}, Broadcast::kBatchAxes);
+  CheckShape(p.key_segments, p.batch, {p.keys}, Broadcast::kBatchAxes);
+  for (const Tensor& ids : {p.query_segments, p.key_segments}) CheckType(ids, {Type::kInt32});
+
+  p.slopes = call.OptionalOperand("slopes");
+  p.sinks = call.OptionalOperand("sinks");
+  for (const Tensor& per_head : {p.slopes, p.sinks}) {
+    CheckShape(per_head, p.batch, {p.heads}, Broadcast::kBatchAxes);
+    CheckType(per_head, {p.compute});
+  }
+
+  p.soft_cap = call.Attribute<double>("soft_cap", 0.0);
+  Check(std::isfinite(p.soft_cap) && p.soft_cap >= 0 && (p.soft_cap == 0 || p.gain == 1),
+        "soft_cap: expected a finite value of at least 0, and no gain");
+
+  p.dropout_seeds = call.OptionalOperand("dropout_seeds");
+  CheckShape(p.dropout_seeds, p.batch, {p.heads, 2}, Broadcast::kBatchAxes);
+  CheckType(p.dropout_seeds, {Type::kUint32});
+  p.dropout_rate = p.dropout_seeds ? call.Attribute<double>("dropout_rate") : 0;
+  Check(p.dropout_rate >= 0 && p.dropout_rate < 1, "dropout_rate: expected at least 0 and below 1");
+}
+
 // Reads what both passes share.
 AttentionProblem ReadProblem(Call& call, Tensor output) {
   AttentionProblem p{};
@@ -30,6 +72,8 @@ AttentionProblem ReadProblem(Call& call, Tensor output) {
   p.key_lengths = call.OptionalOperand("key_lengths");
   p.left_windows = call.OptionalOperand("left_windows");
   p.right_windows = call.OptionalOperand("right_windows");
+  p.query_offsets = call.OptionalOperand("query_offsets");
+  p.key_starts = call.OptionalOperand("key_starts");
 
   p.batch = call.LeadingAxes(output.rank - 3);
   CheckRank(p.key, output.rank);
@@ -43,11 +87,12 @@ AttentionProblem ReadProblem(Call& call, Tensor output) {
   CheckShape(p.query, p.batch, {p.queries, p.heads, p.width}, Broadcast::kBatchAxes);
   CheckShape(p.key, p.batch, {p.keys, p.key_heads, p.width}, Broadcast::kBatchAxes);
   CheckShape(p.value, p.batch, {p.keys, p.key_heads, p.value_width}, Broadcast::kBatchAxes);
+  ReadPages(call, p);
   for (const Tensor& pairwise : {p.bias, p.mask}) {
     CheckShape(pairwise, p.batch, {p.heads, p.queries, p.keys}, Broadcast::kAllAxes);
   }
-  for (const Tensor& per_example :
-       {p.query_lengths, p.key_lengths, p.left_windows, p.right_windows}) {
+  for (const Tensor& per_example : {p.query_lengths, p.key_lengths, p.left_windows, p.right_windows,
+                                    p.query_offsets, p.key_starts}) {
     CheckShape(per_example, p.batch, {}, Broadcast::kBatchAxes);
     CheckType(per_example, {Type::kInt32});
   }
@@ -63,6 +108,7 @@ AttentionProblem ReadProblem(Call& call, Tensor output) {
   p.gain = call.Attribute<double>("gain", 1.0);
   Check(std::isfinite(p.scale), "scale: expected a finite value");
   Check(std::isfinite(p.gain) && p.gain >= 1, "gain: expected a finite value of at least 1");
+  ReadModifiers(call, p);
   return p;
 }
 
@@ -116,6 +162,10 @@ void AttentionBackward(Call& call, const Team& team) {
   p.d_key = ReadGradient(call, "d_key", p.key, p);
   p.d_value = ReadGradient(call, "d_value", p.value, p);
   p.d_bias = ReadGradient(call, "d_bias", p.bias, p);
+  p.d_row_slopes = call.OptionalResult("d_row_slopes");
+  CheckShape(p.d_row_slopes, p.batch, {p.queries, p.heads, 1}, Broadcast::kNone);
+  CheckType(p.d_row_slopes, {p.compute});
+  Check(!p.page_table, "page_table: paged attention has no backward pass");
   call.CheckAllTaken();
   SelectedKernels(p.compute).attention_backward(p, team);
 }

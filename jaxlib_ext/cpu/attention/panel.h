@@ -21,11 +21,6 @@ JAX_EXT_INLINE void EachTile(Range keys, int64_t size, const Function& function)
   }
 }
 
-// One key head's rows of a key, a value or their gradients.
-inline StoredRows KeyRows(const Slice& slice, int64_t key_head, Range keys, int64_t width) {
-  return {slice.type, keys.size(), width, slice.At(keys.begin, key_head), slice.stride[0]};
-}
-
 // The rows of a batch element are numbered by key head, then position, then head in the group.
 // Heads that share keys are thus neighbours, and share the work of reading them.
 template <class T>
@@ -36,14 +31,21 @@ struct Panel {
   int64_t position[kWidth], head[kWidth];
   Range keys[kWidth];  // What the window and the lengths leave to each row.
   Range seen_by_any, seen_by_all;
+  int64_t offset;  // From a row's position to its place among the keys.
   Slice bias, mask;
+  const int32_t *key_segments, *page_table;
+  int32_t segment[kWidth];
+  int32_t run_segment[kWidth];  // Without the repeats of neighbouring rows.
+  int segment_runs;
 
   void Assign(const AttentionProblem& p, int64_t batch_index, int64_t first_row, int64_t count) {
     example = batch_index, rows = count, vectors = VectorsIn<T>(count);
     bias = p.bias.Select(p.batch, example);
     mask = p.mask.Select(p.batch, example);
     const int64_t query_length = Number(p, p.query_lengths, p.queries);
-    const Range valid{0, Min(p.keys, Number(p, p.key_lengths, p.keys))};
+    offset = Number(p, p.query_offsets, 0);
+    const Range valid{Max(0, Number(p, p.key_starts, 0)),
+                      Min(p.keys, Number(p, p.key_lengths, p.keys))};
     const int64_t left = Clamp(Number(p, p.left_windows, p.left_window), 0, p.left_window);
     const int64_t right = Clamp(Number(p, p.right_windows, p.right_window), 0, p.right_window);
     seen_by_any = {0, 0}, seen_by_all = valid;
@@ -53,13 +55,42 @@ struct Panel {
     int64_t key_head = first_row / p.group / p.queries;
     for (int row = 0; row < rows; ++row) {
       position[row] = at, head[row] = key_head * p.group + member;
-      keys[row] = valid.Within({at - left, at + right + 1});
+      keys[row] = valid.Within({at + offset - left, at + offset + right + 1});
       if (at >= query_length) keys[row] = {0, 0};
       seen_by_any = seen_by_any.Spanning(keys[row]);
       seen_by_all = seen_by_all.Within(keys[row]);
       if (++member == p.group) member = 0, ++at;
       if (at == p.queries) at = 0, ++key_head;
     }
+    page_table = reinterpret_cast<const int32_t*>(p.page_table.Select(p.batch, example).data);
+    if (p.key_segments) AssignSegments(p);
+  }
+
+  // Where a key is in the pool of pages, or -1 if its page is not.
+  int64_t Slot(const AttentionProblem& p, int64_t key) const {
+    const int64_t page = page_table[key / p.page_size];
+    return page < 0 || page >= p.slots / p.page_size ? -1 : page * p.page_size + key % p.page_size;
+  }
+
+  // One key head's rows of a key, a value or their gradients. `starts` is for those on many pages.
+  StoredRows KeyRows(const AttentionProblem& p, const Slice& slice, int64_t key_head, Range keys,
+                     int64_t width, char** starts = nullptr) const {
+    const int64_t first = p.page_table ? Slot(p, keys.begin) : keys.begin;
+    if (!p.page_table || (first >= 0 && keys.begin % p.page_size + keys.size() <= p.page_size)) {
+      return {slice.type, keys.size(), width, slice.At(first, key_head), slice.stride[0]};
+    }
+    for (int64_t i = 0; i < keys.size(); ++i) {
+      const int64_t slot = Slot(p, keys.begin + i);
+      starts[i] = slot < 0 ? nullptr : slice.At(slot, key_head);
+    }
+    return ListedRows(slice.type, keys.size(), width, starts);
+  }
+
+  // Each row's element of an (N) tensor, times `scale`.
+  void ReadPerHead(const AttentionProblem& p, const Tensor& tensor, T scale, T* values) const {
+    const Slice slice = tensor.Select(p.batch, example);
+    for (int row = 0; row < kWidth; ++row)
+      values[row] = row < rows ? slice.Element<T>(head[row]) * scale : 0;
   }
 
   // The panel's rows of a (T, N, width) tensor. `starts` receives their addresses.
@@ -84,6 +115,16 @@ struct Panel {
   }
 
  private:
+  void AssignSegments(const AttentionProblem& p) {
+    key_segments = reinterpret_cast<const int32_t*>(p.key_segments.Select(p.batch, example).data);
+    const Slice ids = p.query_segments.Select(p.batch, example);
+    segment_runs = 0;
+    for (int row = 0; row < kWidth; ++row) {
+      segment[row] = ids.Element<int32_t>(position[Min(row, rows - 1)]);
+      if (row == 0 || segment[row] != segment[row - 1]) run_segment[segment_runs++] = segment[row];
+    }
+  }
+
   int64_t Number(const AttentionProblem& p, const Tensor& tensor, int64_t fallback) const {
     return tensor ? tensor.Select(p.batch, example).Element<int32_t>() : fallback;
   }

@@ -18,6 +18,16 @@ struct AttentionProblem {
   Tensor bias, mask;                  // Optional; broadcast to (N, T, S).
   Tensor query_lengths, key_lengths;  // Optional; ().
 
+  Tensor query_offsets, key_starts;     // Optional; ().
+  Tensor query_segments, key_segments;  // Optional; (T) and (S).
+  Tensor slopes, sinks;                 // Optional; (N).
+  Tensor dropout_seeds;                 // Optional; (N, 2).
+  double dropout_rate;
+  double soft_cap;  // 0 for none.
+  // Optional; (S / page_size). With it, `key` and `value` are pools of `slots` rows, not S.
+  Tensor page_table;
+  int64_t page_size, slots;
+
   // How many keys a query sees on each side of its own position.
   int64_t left_window, right_window;
   Tensor left_windows, right_windows;  // Optional; (). Further limits, known only at run time.
@@ -28,10 +38,12 @@ struct AttentionProblem {
   Tensor output;       // (T, N, value_width)
   Tensor log_sum_exp;  // Optional; (T, N).
   // (T, N). Kept apart for the backward pass: adding a log to a huge maximum would lose it.
+  // The sum is 0 for a row that sees no key, even with a sink.
   Tensor row_max, row_sum;
 
   // The backward pass only. All but the first are optional.
   Tensor d_output, d_log_sum_exp, d_query, d_key, d_value, d_bias;
+  Tensor d_row_slopes;  // (T, N, 1): each row's term of its head's slope's gradient.
 };
 
 // An estimate of the forward pass's multiply-adds, for choosing how many threads to use.

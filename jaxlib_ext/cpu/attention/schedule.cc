@@ -15,10 +15,10 @@ constexpr int64_t kMaxLaneBytes = 16 << 20;
 
 constexpr Tensor AttentionGradients::* kGradients[] = {
     &AttentionGradients::query, &AttentionGradients::key, &AttentionGradients::value,
-    &AttentionGradients::bias};
+    &AttentionGradients::bias, &AttentionGradients::row_slopes};
 
 AttentionGradients GradientsOf(const AttentionProblem& p) {
-  return {p.d_query, p.d_key, p.d_value, p.d_bias};
+  return {p.d_query, p.d_key, p.d_value, p.d_bias, p.d_row_slopes};
 }
 
 int64_t EvenChunk(int64_t length, int64_t limit) {
@@ -146,8 +146,9 @@ void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
     pair.first_key = (fewer_queries ? partner : chunk) * key_chunk_;
     pair.end_query = Min(p_.queries, pair.first_query + query_chunk_);
     pair.end_key = Min(p_.keys, pair.first_key + key_chunk_);
-    if (pair.first_key >= pair.end_query + p_.right_window) return;
-    if (pair.end_key <= pair.first_query - p_.left_window) return;
+    const bool apart = pair.first_key >= pair.end_query + p_.right_window ||
+                       pair.end_key <= pair.first_query - p_.left_window;
+    if (apart && !p_.query_offsets) return;
     const int64_t lane = task % lanes_;
     pair.gradients = gradients_of_lane(lane);
     for (int64_t sharing = lane; sharing < sharing_heads_; sharing += lanes_) {

@@ -13,7 +13,7 @@
 namespace jax_ext {
 
 struct AttentionGradients {
-  Tensor query, key, value, bias;
+  Tensor query, key, value, bias, row_slopes;
 };
 
 // One head's chunk of queries against one of its chunks of keys.

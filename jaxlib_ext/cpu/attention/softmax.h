@@ -67,8 +67,21 @@ struct alignas(64) Softmax {
     });
   }
 
-  // Writes the per-row results, and leaves in `rescale` the divisors that normalise the weights.
+  // Writes the per-row results, and leaves in `rescale` what turns weighted sums into the output.
   void Finish(const AttentionProblem& p, const Panel<T>& panel) {
+    T sinks[kWidth], of_keys[kWidth];
+    if (p.sinks) panel.ReadPerHead(p, p.sinks, T(1 / p.gain), sinks);
+    const RelativeWeight<T> weight_of(p);
+    panel.EachVector([&](int64_t lane) {
+      Store(of_keys + lane, Load(sum + lane));
+      Store(rescale + lane, Splat<T>(1));
+      if (p.sinks) {
+        const Vector<T> largest = Larger(Load(sinks + lane), Load(max + lane));
+        Advance(weight_of, lane, largest, weight_of(Load(sinks + lane), largest));
+      }
+      const Vector<T> factor = Load(rescale + lane) / (Load(sum + lane) * T(1 - p.dropout_rate));
+      Store(rescale + lane, Load(of_keys + lane) == 0 ? Vector<T>{} : factor);
+    });
     const auto write = [&](const Tensor& tensor, const auto& value_of) {
       if (!tensor) return;
       const Slice slice = tensor.Select(p.batch, panel.example);
@@ -77,12 +90,8 @@ struct alignas(64) Softmax {
       }
     };
     write(p.row_max, [&](int row) { return max[row]; });
-    write(p.row_sum, [&](int row) { return sum[row]; });
+    write(p.row_sum, [&](int row) { return of_keys[row] == 0 ? 0 : sum[row]; });
     write(p.log_sum_exp, [&](int row) { return max[row] * T(p.gain) + Log(sum[row]); });
-    panel.EachVector([&](int64_t lane) {
-      const Vector<T> total = Load(sum + lane);
-      Store(rescale + lane, total == 0 ? Splat<T>(1) : total);
-    });
   }
 
  private:

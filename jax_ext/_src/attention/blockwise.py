@@ -1,0 +1,225 @@
+"""Flash attention in plain JAX: memory linear in the lengths, on any device.
+
+Blocks in which no query sees a key are skipped. Batch axes, mapped ones too, only broadcast.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._src.attention import pages, softmax
+from jax_ext._src.attention.block import Block, by_head, by_query
+from jax_ext._src.attention.problem import AXES, Problem
+from jax_ext._src.operation import Arrays, Backend, Shapes, derivative_name, sum_to, widened
+from jax_ext._src.promotion import compute_type
+
+_QUERY_BLOCK, _KEY_BLOCK = 256, 512
+_LARGE_BYTES = 64 << 20
+
+
+def is_large(problem: Problem, operands: Shapes | Arrays) -> bool:
+  """Whether the reference would make a large array: the logits, or a copy of a long cache."""
+  query, key, keys = operands["query"], operands["key"], pages.key_count(problem, operands)
+  size = math.prod(query.shape[:-1]) * keys * compute_type(query.dtype).itemsize
+  if not isinstance(size, int):
+    return True
+  copies_cache = problem.page_size is not None or key.dtype != query.dtype
+  return size > _LARGE_BYTES or (copies_cache and keys > _KEY_BLOCK)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Span:
+  """A block's part of the queries or keys. The last one overlaps the one before, to be as long."""
+
+  letter: str
+  start: jax.Array
+  size: int
+  first_new: jax.Array
+
+  @property
+  def index(self) -> jax.Array:
+    return self.start + jnp.arange(self.size, dtype=jnp.int32)
+
+  def axis(self, name: str, array: jax.Array) -> int | None:
+    axes = AXES[name.removeprefix(derivative_name(""))]
+    axis = array.ndim - len(axes) + axes.find(self.letter)
+    return axis if self.letter in axes and array.shape[axis] != 1 else None
+
+  def cut(self, arrays: Arrays) -> Arrays:
+    return {
+      name: array
+      if (axis := self.axis(name, array)) is None
+      else jax.lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
+      for name, array in arrays.items()
+    }
+
+
+def _loop(
+  letter: str, length: int, limit: int, body: Callable[[Any, _Span], Any], carry: Any
+) -> Any:
+  if length == 0:
+    return carry
+  count = (length + limit - 1) // limit
+  size = -(-length // count) if isinstance(length, int) else jax.core.min_dim(length, limit)
+
+  def step(carry: Any, first: jax.Array) -> tuple[Any, None]:
+    return body(
+      carry, _Span(letter, jnp.minimum(first, jnp.int32(length - size)), size, first)
+    ), None
+
+  return jax.lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32) * size)[0]
+
+
+def _update(arrays: Arrays, parts: Arrays, spans: tuple[_Span, ...], add: bool) -> Arrays:
+  results = {}
+  for name, array in arrays.items():
+    starts: list[Any] = [jnp.int32(0)] * array.ndim
+    for span in spans:
+      if (axis := span.axis(name, array)) is not None:
+        starts[axis] = span.start
+    part = parts[name].astype(array.dtype)
+    if add:
+      part += jax.lax.dynamic_slice(array, starts, part.shape)
+    results[name] = jax.lax.dynamic_update_slice(array, part, starts)
+  return results
+
+
+def _operands_of(problem: Problem, operands: Arrays, rows: _Span, keys: _Span) -> Arrays:
+  pools = {name: operands[name] for name in ("key", "value") if problem.page_size is not None}
+  cut = keys.cut(rows.cut({name: x for name, x in operands.items() if name not in pools}))
+  cut = pages.gather(problem, {**cut, **pools}, keys.index)
+  return _restricted(cut, keys.index[None, :] >= keys.first_new)
+
+
+def _restricted(operands: Arrays, pairs: jax.Array) -> Arrays:
+  pairs = jax.lax.broadcast_to_rank(pairs, operands["query"].ndim)
+  return {**operands, "mask": pairs & operands.get("mask", True)}
+
+
+def _unless_hidden(block: Callable[[], Any], compute: Callable[[Any], Any], carry: Any) -> Any:
+  # `compute` makes its own block, so that keys are read only inside the branch.
+  return jax.lax.cond(jnp.any(block().visible), compute, lambda same: same, carry)
+
+
+def forward(problem: Problem, operands: Arrays) -> Arrays:
+  """Every output and saved array, in the compute type. JAX can differentiate this too."""
+  query, value = operands["query"], operands["value"]
+  dtype = compute_type(query.dtype)
+  batch = jnp.broadcast_shapes(*(array.shape[: query.ndim - 3] for array in operands.values()))
+
+  def zeros(queries: int, *width: int) -> jax.Array:
+    return jnp.zeros((*batch, queries, query.shape[-2], *width), dtype)
+
+  def take_rows(results: Arrays, rows: _Span) -> Arrays:
+    def take_keys(state: Any, keys: _Span) -> Any:
+      def block() -> Block:
+        return Block(problem, _operands_of(problem, operands, rows, keys), rows.index, keys.index)
+
+      return _unless_hidden(block, lambda state: _absorb(block(), *state), state)
+
+    total, sums = (by_head(operands, zeros(rows.size, width)) for width in (1, value.shape[-1]))
+    peak = softmax.with_sinks(problem, operands, total + jnp.finfo(dtype).min)
+    keys = pages.key_count(problem, operands)
+    peak, total, sums = _loop("s", keys, _KEY_BLOCK, take_keys, (peak, total, sums))
+    divisor, log_sum_exp = softmax.normaliser(problem, operands, peak, total)
+    per_row = {
+      "log_sum_exp": log_sum_exp,
+      "row_max": peak,
+      "row_sum": jnp.where(total == 0, 0, divisor),
+    }
+    parts = {name: by_query(array)[..., 0] for name, array in per_row.items()}
+    return _update(results, {**parts, "output": by_query(sums / divisor)}, (rows,), add=False)
+
+  queries = query.shape[-3]
+  results = {name: zeros(queries) for name in ("log_sum_exp", "row_max", "row_sum")}
+  results["output"] = zeros(queries, value.shape[-1])
+  return _loop("t", queries, _QUERY_BLOCK, take_rows, results)
+
+
+def _absorb(block: Block, peak: jax.Array, total: jax.Array, sums: jax.Array) -> Any:
+  logits = block.logits()
+  new_peak = jnp.maximum(peak, softmax.peak_of(logits))
+  rescale = softmax.weights(block.problem, peak, new_peak)
+  weights = softmax.weights(block.problem, logits, new_peak)
+  return (
+    new_peak,
+    total * rescale + weights.sum(-1, keepdims=True),
+    sums * rescale + block.mix(weights),
+  )
+
+
+def _backward(problem: Problem, arrays: Arrays, wanted: Shapes) -> Arrays:
+  """Given a row's peak and total, its blocks are independent, and JAX differentiates each."""
+  operands = {name: array for name, array in arrays.items() if name in AXES}
+  rank, empty = arrays["query"].ndim - 3, arrays["row_sum"] == 0
+  batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
+  per_row = {
+    "row_max": arrays["row_max"],
+    "row_sum": jnp.where(empty, 1, arrays["row_sum"]),
+    "d_row_sum": jnp.where(empty, 0, softmax.total_weight_gradient(arrays)),
+    "d_output": arrays["d_output"] if "d_output" in arrays else jnp.zeros_like(arrays["output"]),
+  }
+
+  def of_block(gradients: Arrays, rows: _Span, keys: _Span, block_of: Callable[..., Any]) -> Arrays:
+    cut = rows.cut(per_row)
+    peak, total, d_total = (by_head(operands, cut[name][..., None]) for name in list(cut)[:3])
+    peak = jnp.broadcast_to(peak, (*batch, *peak.shape[rank:]))
+
+    def share_of_loss(varied: Arrays) -> jax.Array:
+      block = block_of(**varied)
+      weights = softmax.weights(problem, block.logits(), peak) / total
+      d_output = by_head(operands, cut["d_output"]).astype(weights.dtype)
+      return (weights * d_total).sum() + (block.mix(weights) * d_output).sum()
+
+    own = block_of().operands
+    varied = {
+      name: jnp.broadcast_to(own[name], jnp.broadcast_shapes(own[name].shape, shape)).astype(
+        total.dtype
+      )
+      for name in own
+      if derivative_name(name) in gradients
+      for shape in [(*gradients[derivative_name(name)].shape[:rank], *own[name].shape[rank:])]
+    }
+    parts = {
+      derivative_name(name): sum_to(
+        part, (*gradients[derivative_name(name)].shape[:rank], *part.shape[rank:])
+      )
+      for name, part in jax.grad(share_of_loss)(varied).items()
+    }
+    return _update(gradients, parts, (rows, keys), add=True)
+
+  def take_rows(gradients: Arrays, rows: _Span) -> Arrays:
+    def take_keys(gradients: Arrays, keys: _Span) -> Arrays:
+      def block(**varied: jax.Array) -> Block:
+        cut = _restricted(
+          _operands_of(problem, operands, rows, keys), rows.index[:, None] >= rows.first_new
+        )
+        return Block(problem, {**cut, **varied}, rows.index, keys.index)
+
+      return _unless_hidden(
+        block, lambda gradients: of_block(gradients, rows, keys, block), gradients
+      )
+
+    return _loop("s", operands["key"].shape[-3], _KEY_BLOCK, take_keys, gradients)
+
+  zeros = {name: jnp.zeros_like(widened(shape)) for name, shape in wanted.items()}
+  return _loop("t", operands["query"].shape[-3], _QUERY_BLOCK, take_rows, zeros)
+
+
+class Blockwise(Backend):
+  name = "blockwise"
+
+  def why_not(self, operation: Problem, operands: Shapes, platform: str | None) -> str | None:
+    if operation.implementation is None and not is_large(operation, operands):
+      return "the problem is small enough to be faster in one piece"
+    return None
+
+  def forward(self, operation: Problem, operands: Arrays, results: Shapes) -> Arrays:
+    return forward(operation, operands)
+
+  def backward(self, operation: Problem, arrays: Arrays, results: Shapes) -> Arrays:
+    return softmax.with_sink_gradient(_backward, operation, arrays, results)

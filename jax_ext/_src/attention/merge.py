@@ -1,0 +1,64 @@
+"""Joins the results of attention over separate sets of keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._src import checks, reductions
+from jax_ext._src.promotion import compute_type
+
+
+def merge_attention(*parts: Any) -> tuple[jax.Array, jax.Array]:
+  """Gives the attention over all the keys, from the attention over disjoint sets of them.
+
+  Args:
+    *parts: pairs `(output, log_sum_exp)`, of shapes `(..., V)` and `(...)`, as
+      `dot_product_attention` gives them with `return_residual=True`; or one list of such pairs.
+      Sinks belong in one of the parts only.
+
+  Returns:
+    The pair for the union of the keys. It is differentiable, and can be merged again.
+
+  Example:
+    >>> first, second = (jnp.array([1.0]), jnp.log(3.0)), (jnp.array([5.0]), jnp.log(1.0))
+    >>> round(nn.merge_attention(first, second)[0].item(), 4)
+    2.0
+  """
+  if (
+    len(parts) == 1
+    and isinstance(parts[0], Sequence)
+    and all(isinstance(p, Sequence) for p in parts[0])
+  ):
+    parts = tuple(parts[0])
+  if not parts:
+    raise ValueError("parts: expected at least one (output, log_sum_exp) pair, got none")
+  outputs, logs = [], []
+  for i, part in enumerate(parts):
+    if not isinstance(part, Sequence) or len(part) != 2:
+      raise TypeError(
+        f"parts[{i}]: expected an (output, log_sum_exp) pair, got {type(part).__name__}"
+      )
+    outputs.append(checks.floating_array(f"parts[{i}][0]", part[0]))
+    logs.append(checks.floating_array(f"parts[{i}][1]", part[1]))
+    checks.has_shape(f"parts[{i}][0]", outputs[i], outputs[0].shape, "as in the first part")
+    checks.has_shape(f"parts[{i}][1]", logs[i], outputs[i].shape[:-1], "the output's rows")
+  return _merge_attention(outputs, logs)
+
+
+@jax.jit
+def _merge_attention(
+  outputs: list[jax.Array], logs: list[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+  dtype = jnp.result_type(*outputs)
+  stacked = jnp.stack([log.astype(compute_type(dtype)) for log in logs])
+  shares = reductions.softmax(stacked, 0, stacked != -jnp.inf)
+  # A part with no keys may hold anything.
+  terms = [
+    share[..., None] * jnp.where(log[..., None] == -jnp.inf, 0, output).astype(share.dtype)
+    for share, log, output in zip(shares, logs, outputs, strict=True)
+  ]
+  return sum(terms[1:], terms[0]).astype(dtype), reductions.logsumexp(
+    stacked, 0, where=stacked != -jnp.inf
+  )
