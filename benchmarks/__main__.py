@@ -6,7 +6,7 @@ import importlib.metadata
 
 from benchmarks import machine
 
-SUITES = ("attention", "options", "memory", "recurrent", "activations", "accuracy")
+SUITES = ("attention", "options", "memory", "recurrent", "compilation", "activations", "accuracy")
 
 
 def main() -> None:

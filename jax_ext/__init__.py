@@ -1,6 +1,9 @@
-"""`jax.nn` with fused kernels and right answers at the edges."""
+"""`jax.nn` and `jax.experimental.rnn`, with fused kernels and right answers at the edges."""
 
-from jax_ext import initializers as initializers
-from jax_ext import nn as nn
-from jax_ext import rnn as rnn
+from jax_ext import initializers, nn, rnn
+from jax_ext._src.explain.api import explain
+from jax_ext._src.export import export_checks
+from jax_ext._src.settings import default_implementation
 from jax_ext.version import __version__ as __version__
+
+__all__ = ["default_implementation", "explain", "export_checks", "initializers", "nn", "rnn"]

@@ -61,11 +61,10 @@ class ApiTest(harness.TestCase):
     for key in actual.keys() - wanted.keys():
       self.assertIsNot(actual[key][1], inspect.Parameter.empty, f"{name} requires {key}")
 
-  @parameterized.parameters("nn", "initializers", "rnn")
+  @parameterized.parameters(jax_ext, jax_ext.nn, jax_ext.initializers, jax_ext.rnn)
   def test_every_function_has_an_example_that_runs(self, module):
-    module = getattr(jax_ext, module)
-    scope = {"jax": jax, "jnp": jnp, **vars(jax_ext)}
-    for name in set(module.__all__) - PASSED_THROUGH - {"initializers", "Initializer"}:
+    scope = {"jax": jax, "jnp": jnp, "jax_ext": jax_ext, **vars(jax_ext)}
+    for name in set(module.__all__) - PASSED_THROUGH - {"initializers", "nn", "rnn", "Initializer"}:
       text = getattr(module, name).__doc__
       result = doctest.DocTestRunner().run(
         doctest.DocTestParser().get_doctest(text, scope, name, None, 0)

@@ -84,7 +84,7 @@ class FormatTest(harness.TestCase):
       rnn.pack_gru_weights(*parts[:3], {})
 
   def test_swapping_gates_warns_on_rocm(self):
-    with mock.patch.object(weights_module, "_is_rocm", return_value=True):
+    with mock.patch.object(weights_module, "default_platform", return_value="rocm"):
       with self.assertWarnsRegex(UserWarning, "ROCm"):
         rnn.swap_lstm_gates(zeros(16), 1, 1, 1, False)
 

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import tempfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import jax_ext
 from jax_ext import nn, rnn
 from tests import harness
 
@@ -72,6 +74,16 @@ def in_scan(f):
   return lambda *x: jax.lax.scan(lambda y, _: (y * 0.5, f(y, *x[1:])), x[0], length=2)[1]
 
 
+def in_while_loop(f):
+  def transformed(*x):
+    def body(state):
+      return state[0] + 1, state[1] + loss(f)(x[0] * state[0], *x[1:])
+
+    return jax.lax.while_loop(lambda state: state[0] < 2, body, (0.0, 0.0))
+
+  return transformed
+
+
 def transposed_pullback(f):
   def transformed(*x):
     outputs, pullback = jax.vjp(f, *x)
@@ -96,6 +108,11 @@ ON_KERNELS = {
   "vmap_of_grad_of_vmap": lambda f: vmap(grad(vmap(f, SOME)), (None, 0, None, 0), size=2),
   "grad_of_checkpoint": lambda f: grad(jax.checkpoint(f)),
   "grad_of_scan": lambda f: grad(in_scan(f)),
+  "grad_of_cond": lambda f: grad(
+    lambda *x: jax.lax.cond(x[0].sum() < 99, f, lambda *x: f(-x[0], *x[1:]), *x)
+  ),
+  "while_loop": in_while_loop,
+  "pmap_of_grad": lambda f: lambda *x: jax.pmap(grad(f))(*(jnp.stack([y, y / 2]) for y in x)),
 }
 for _axes in itertools.product((0, None), repeat=4):
   if _axes.count(0) in (1, 4):
@@ -104,6 +121,8 @@ for _axes in itertools.product((0, None), repeat=4):
     ON_KERNELS[f"grad_of_vmap_{_name}"] = lambda f, axes=_axes: grad(vmap(f, axes))
 OTHERS = {
   "jvp": jvp,
+  "linearize": lambda f: lambda *x: jax.linearize(f, *x)[1](*x),
+  "jacfwd": lambda f: jax.jacfwd(f, 1),
   "jvp_of_vmap": lambda f: jvp(vmap(f, SOME)),
   "grad_of_jvp": lambda f: grad(jvp(f)),
   "grad_of_grad": lambda f: grad(grad(f)),
@@ -144,6 +163,77 @@ class TransformationsTest(harness.TestCase):
     function, arguments = OPERATIONS[operation]
     traced = jax.jit(grad(functools.partial(function, None))).trace(*arguments)
     self.assertNotIn("@jax_ext_", traced.lower(lowering_platforms=(platform,)).as_text())
+
+  @parameterized.parameters(*OPERATIONS)
+  def test_strict_settings_and_donation(self, operation):
+    function, arguments = OPERATIONS[operation]
+    with (
+      jax.enable_x64(),
+      jax.numpy_dtype_promotion("strict"),
+      jax.numpy_rank_promotion("raise"),
+      jax.checking_leaks(),
+    ):
+      for implementation in (None, "xla"):
+        gradient = grad(functools.partial(function, implementation))
+        shapes = jax.eval_shape(gradient, *arguments)
+        actual = jax.jit(gradient, donate_argnums=EVERY)(*map(jnp.copy, arguments))
+        self.assertEqual([(x.shape, x.dtype) for x in shapes], [(x.shape, x.dtype) for x in actual])
+        self.assert_close(actual, expected(operation, "grad"))
+
+  @parameterized.parameters(*OPERATIONS)
+  def test_programs_are_well_formed(self, operation):
+    function, arguments = OPERATIONS[operation]
+    scoped = jax.named_scope("my_layer")(functools.partial(function, None))
+    mapped = jax.vmap(scoped, (0, None, None, None))
+    traced = jax.jit(mapped).trace(arguments[0][None].repeat(3, 0), *arguments[1:])
+    self.assertEmpty(traced.jaxpr.effects)
+    primitives = {each.primitive.name for each in harness.equations(traced.jaxpr.jaxpr)}
+    self.assertNoCommonElements(primitives, {"transpose", "broadcast_in_dim"})
+    text = traced.lower().as_text(debug_info=True)
+    self.assertIn("my_layer", text)
+    self.assertIn("transformations_test.py", text)
+
+  @parameterized.parameters(("attention", "d_query", "row_max"), ("lstm", "d_x", "saved"))
+  def test_what_is_unused_is_not_computed(self, operation, first_gradient, saved):
+    function, arguments = OPERATIONS[operation]
+    function = functools.partial(function, "cpu")
+
+    def text(transformed):
+      return jax.jit(transformed).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
+
+    for transformed in (grad(function, 0), lambda *x: grad(function)(*x)[0]):
+      self.assertIn(f'results = "{first_gradient}"', text(transformed))
+    self.assertIn(saved, text(grad(function)))
+    self.assertNotIn(saved, text(lambda *x: jax.vjp(function, *x)[0]))
+
+  @parameterized.parameters(*OPERATIONS)
+  def test_the_default_implementation_is_in_the_cache_key(self, operation):
+    function, arguments = OPERATIONS[operation]
+    compiled = jax.jit(grad(functools.partial(function, None)))
+    for name in (None, "xla", None):
+      with jax_ext.default_implementation(name):
+        primitives = {
+          each.primitive.name for each in harness.equations(compiled.trace(*arguments).jaxpr.jaxpr)
+        }
+      self.assertEqual(any("jax_ext" in each for each in primitives), name is None)
+
+  def test_the_persistent_cache_serves_a_second_process(self):
+    code = """
+import jax, jax.numpy as jnp
+from jax_ext import nn, rnn
+jax.monitoring.register_event_listener(lambda name, **_: "cache_" in name and print(name))
+def loss(x):
+  return nn.dot_product_attention(x, x, x).sum() + rnn.GRU(2, 1)(jnp.ones(15), x)[0].sum()
+print(jax.jit(lambda: jax.grad(loss)(jnp.ones((3, 4, 2))).sum())())
+"""
+    variables = {
+      "JAX_COMPILATION_CACHE_DIR": self.enter_context(tempfile.TemporaryDirectory()),
+      "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (harness.run_python(code, **variables).stdout.split() for _ in range(2))
+    self.assertIn("/jax/compilation_cache/cache_hits", second)
+    self.assertNotIn("/jax/compilation_cache/cache_misses", second)
+    self.assertEqual(first[-1], second[-1])
 
   def test_vmap_does_not_copy_shared_operands_or_expand_their_gradients(self):
     query, key = jnp.zeros((64, 1, 2, 8)), jnp.zeros((4096, 2, 8))

@@ -61,6 +61,11 @@ def integer(name: str, value: Any, minimum: float = -np.inf) -> int:
   return number
 
 
+def is_symbolic(size: Any) -> bool:
+  """Whether a size is one that `jax.export` leaves open."""
+  return jax.export.is_symbolic_dim(size)
+
+
 def axis(name: str, value: Any, rank: int) -> int:
   """One axis, counted from the front."""
   index = integer(name, value)
@@ -145,9 +150,3 @@ def random_key(name: str, value: Any) -> jax.Array:
   if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim != 0:
     raise ValueError(f"{name}: expected one random key, got {key.dtype} of shape {key.shape}")
   return key
-
-
-def implementation(value: Any) -> str | None:
-  if value is not None and not isinstance(value, str):
-    raise TypeError(f"implementation: expected a name or None, got {value!r}")
-  return value

@@ -26,9 +26,9 @@ def decay(x: jax.Array, rate: float) -> jax.Array:
   power = jnp.where(power < -_BIAS, -_BIAS, power)
   whole = jax.lax.round(power, jax.lax.RoundingMethod.TO_NEAREST_EVEN)
   fraction = power - whole
-  series = functools.reduce(
-    lambda total, term: total * fraction + term, (*_TERMS[1:], 1), _TERMS[0]
-  )
+  series = _TERMS[0] * fraction + _TERMS[1]
+  for term in (*_TERMS[2:], 1.0):
+    series = series * fraction + term
   bits = jax.lax.bitcast_convert_type(whole + _EXPONENT_IN_LOW_BITS, jnp.int32) << _MANTISSA_BITS
   return series * jax.lax.bitcast_convert_type(bits, jnp.float32)
 

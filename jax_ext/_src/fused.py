@@ -12,26 +12,28 @@ is known. Each `vmap` adds a leading axis to every array, of size 1 where the ar
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jax_ext._src import compat, partitioning
 from jax_ext._src.operation import (
+  PLATFORMS,
   REFERENCE,
   Arrays,
-  Backend,
   Operation,
   Shapes,
   choose_backend,
   derivative_name,
+  primal_name,
   sum_to,
+  widened,
 )
-
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Call:
   arguments: tuple[str, ...]
   mapped: int = 0  # How many leading axes come from `vmap`.
   training: bool = False
+  unused: frozenset[str] = frozenset()  # Results of `forward` that nothing reads.
   # For `backward`: the operands to differentiate, each with the mapped axes to sum over.
   gradients: tuple[tuple[str, tuple[bool, ...]], ...] = ()
 
@@ -60,19 +63,29 @@ class Call:
   def mapped_shape(self, arrays: Mapping[str, Any]) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(array.shape[: self.mapped] for array in arrays.values()))
 
+  def axis_names(self, arrays: Mapping[str, Any]) -> partitioning.NameAxes:
+    mapped, example = tuple(f"mapped{axis}" for axis in range(self.mapped)), self.example(arrays)
+    return lambda name: mapped + self.operation.axis_names(primal_name(name), example)
+
 
 def run(operation: Operation, operands: Arrays) -> Arrays:
   """The operation's outputs, by the implementation that it names or else the best one."""
-  if operation.implementation == REFERENCE:
-    return operation.reference(operands)
   call = Call(operation, tuple(operands), tuple(operands))
+  example = call.example(operands)
   if operation.implementation is not None:
-    choose_backend(operation, call.example(operands), None)  # Refuses as early as it can.
-  return _bind(forward_p, call, operands)
+    choose_backend(operation, example, None)  # Refuses as early as it can.
+
+  def on_shard(shards: Arrays) -> Arrays:
+    if operation.implementation == REFERENCE:
+      return operation.reference(shards)
+    return _bind(forward_p, call, {name: shards[name] for name in operands})
+
+  outputs = operation.outputs(example)
+  return partitioning.over_explicit_mesh(on_shard, operands, outputs, call.axis_names(operands))
 
 
 def _bind(primitive: core.Primitive, call: Call, arrays: Arrays, **changes: Any) -> Arrays:
-  call = dataclasses.replace(call, arguments=tuple(arrays), **changes)
+  call = dataclasses.replace(call, arguments=tuple(arrays), unused=frozenset(), **changes)
   results = primitive.bind(*arrays.values(), call=call)
   return dict(zip(_result_shapes(primitive, call, arrays), results, strict=True))
 
@@ -94,6 +107,7 @@ def _result_shapes(primitive: core.Primitive, call: Call, arrays: Mapping[str, A
   return {
     name: jax.ShapeDtypeStruct((*mapped, *shape.shape), shape.dtype)
     for name, shape in shapes.items()
+    if primitive is tangent_p or name not in call.unused
   }
 
 
@@ -144,7 +158,8 @@ def _plain_backward(call: Call, arrays: Arrays) -> Arrays:
     results = _plain_tangent(call, {**operands, **tangents}, call.mapped_shape(arrays))
     return {name: results[name] for name in cotangents}
 
-  return jax.linear_transpose(linear, _result_shapes(backward_p, call, arrays))(cotangents)[0]
+  zeros = jax.tree.map(jnp.zeros_like, dict(_result_shapes(backward_p, call, arrays)))
+  return jax.linear_transpose(linear, partitioning.varying_like(zeros, arrays))(cotangents)[0]
 
 
 # Derivatives.
@@ -230,14 +245,31 @@ def _backward_transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) 
 
 def _abstract_eval(primitive: core.Primitive, *avals: Any, call: Call) -> list[Any]:
   shapes = _result_shapes(primitive, call, call.named(avals))
-  return [jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes.values()]
+  # Inside `shard_map`, results vary as the operands do. Outside it, no type here has a sharding.
+  like, whole = avals[0], avals[0].sharding.update(spec=jax.P())
+  return [like.update(s.shape, s.dtype, weak_type=False, sharding=whole) for s in shapes.values()]
+
+
+def _drop_unused(used: list[bool], equation: core.JaxprEqn) -> tuple[list[bool], Any]:
+  if not any(used):
+    return [False] * len(equation.invars), None
+  call = equation.params["call"]
+  if equation.primitive is backward_p:
+    call = dataclasses.replace(call, gradients=tuple(itertools.compress(call.gradients, used)))
+  else:
+    names = _result_shapes(forward_p, call, call.named([atom.aval for atom in equation.invars]))
+    used = [True, *used[1:]]  # Every kernel writes its first result.
+    unused = {name for name, read in zip(names, used, strict=True) if not read}
+    call = dataclasses.replace(call, unused=call.unused | unused)
+  results = list(itertools.compress(equation.outvars, used))
+  return [True] * len(equation.invars), equation.replace(params={"call": call}, outvars=results)
 
 
 def _batch(
   primitive: core.Primitive, arguments: Sequence[Any], axes: Sequence[int | None], *, call: Call
 ) -> tuple[Sequence[jax.Array], list[int]]:
   arguments = [
-    jnp.expand_dims(array, 0) if axis is None else jnp.moveaxis(array, axis, 0)
+    array.reshape(1, *array.shape) if axis is None else jnp.moveaxis(array, axis, 0)
     for array, axis in zip(arguments, axes, strict=True)
   ]
   gradients = tuple((name, (False, *sums)) for name, sums in call.gradients)
@@ -246,19 +278,34 @@ def _batch(
   return results, [0] * len(results)
 
 
-def _compute(
-  primitive: core.Primitive, platform: str, *arguments: jax.Array, call: Call
-) -> list[jax.Array]:
-  arrays = call.named(arguments)
-  shapes = _result_shapes(primitive, call, arrays)
-  backend: Backend | None = choose_backend(call.operation, call.example(arrays), platform)
-  if backend is None or primitive is tangent_p:
-    results = _PLAIN[primitive](call, arrays)
-  elif primitive is forward_p:
-    results = backend.forward(call.operation, arrays, shapes)
-  else:
-    results = backend.backward(call.operation, arrays, shapes)
-  return [results[name].astype(shape.dtype) for name, shape in shapes.items()]
+def _lower(
+  primitive: core.Primitive,
+  platform: str,
+  context: mlir.LoweringRuleContext,
+  *values: Any,
+  call: Call,
+) -> Any:
+  types = call.named(context.avals_in)
+  shapes = _result_shapes(primitive, call, types)
+  backend = choose_backend(call.operation, call.example(types), platform)
+
+  def compute(*arguments: jax.Array) -> list[jax.Array]:
+    arrays = call.named(arguments)
+    if backend is None or primitive is tangent_p:
+      results = _PLAIN[primitive](call, arrays)
+    else:
+      is_forward = primitive is forward_p
+      kernel = functools.partial(
+        backend.forward if is_forward else backend.backward, call.operation
+      )
+      asked = shapes if is_forward else {name: widened(shape) for name, shape in shapes.items()}
+      if backend.is_opaque and compat.compiler_will_partition(context):
+        results = partitioning.over_automatic_mesh(kernel, arrays, asked, call.axis_names(types))
+      else:
+        results = kernel(arrays, asked)
+    return [results[name].astype(shape.dtype) for name, shape in shapes.items()]
+
+  return mlir.lower_fun(compute)(context, *values)
 
 
 def _define(name: str) -> core.Primitive:
@@ -273,9 +320,10 @@ def _define(name: str) -> core.Primitive:
 
   primitive.def_abstract_eval(functools.partial(_abstract_eval, primitive))
   batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
-  for platform in (None, *_PLATFORMS):
-    compute = functools.partial(_compute, primitive, platform or "another platform")
-    mlir.register_lowering(primitive, mlir.lower_fun(compute), platform=platform)
+  for platform in (None, *PLATFORMS):
+    lower = functools.partial(_lower, primitive, platform or "another platform")
+    mlir.register_lowering(primitive, lower, platform=platform)
+  compat.needs_devices_when_lowered(primitive)
   return primitive
 
 
@@ -293,3 +341,4 @@ ad.primitive_jvps[tangent_p] = functools.partial(_higher_jvp, tangent_p)
 ad.primitive_jvps[backward_p] = functools.partial(_higher_jvp, backward_p)
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 ad.primitive_transposes[backward_p] = _backward_transpose
+partial_eval.dce_rules[forward_p] = partial_eval.dce_rules[backward_p] = _drop_unused

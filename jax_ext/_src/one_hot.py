@@ -10,7 +10,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._src import checks
+from jax_ext._src import checks, compat
 
 
 def one_hot(
@@ -24,14 +24,14 @@ def one_hot(
   >>> nn.one_hot([2, -1], 3).tolist()
   [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
   """
-  if not jax.export.is_symbolic_dim(num_classes):
+  if not checks.is_symbolic(num_classes):
     context = "It must be static, as in jax.nn.one_hot argument `num_classes`."
     static = jax.extend.core.concrete_or_error(None, num_classes, context)
     num_classes = checks.integer("num_classes", static, minimum=0)
   indices = checks.array_where_it_is("x", x)
   if not jnp.issubdtype(indices.dtype, jnp.integer):
     warnings.warn(f"one_hot: x should hold integers, got {indices.dtype}", DeprecationWarning, 2)
-  elif isinstance(indices, np.ndarray) and not jax.config.jax_enable_x64:
+  elif isinstance(indices, np.ndarray) and not compat.x64_enabled():
     indices = checks.saturating_int32(indices)
   if isinstance(axis, SupportsIndex):
     axis = checks.axis("axis", axis, indices.ndim + 1)

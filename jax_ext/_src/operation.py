@@ -3,24 +3,30 @@
 import abc
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 
-from jax_ext._src import plugin
+from jax_ext._src import plugin, settings
 from jax_ext._src.promotion import compute_type
 
 Arrays = dict[str, jax.Array]
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 REFERENCE = "xla"
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 KERNEL_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
 
 
 def derivative_name(name: str) -> str:
   """The name of an array's tangent or cotangent."""
   return "d_" + name
+
+
+def primal_name(name: str) -> str:
+  return name.removeprefix(derivative_name(""))
 
 
 class Operation(abc.ABC):
@@ -31,9 +37,12 @@ class Operation(abc.ABC):
 
   implementation: str | None
 
-  @abc.abstractmethod
-  def backends(self) -> Sequence["Backend"]:
-    """The fused back ends, best first."""
+  backends: ClassVar[tuple["Backend", ...]]  # Best first.
+
+  @classmethod
+  def named(cls, given: Any) -> str | None:
+    """Checks an `implementation` argument, and applies the default that is in force."""
+    return settings.implementation(given, (REFERENCE, *(backend.name for backend in cls.backends)))
 
   @abc.abstractmethod
   def reference(self, operands: Arrays) -> Arrays:
@@ -51,6 +60,18 @@ class Operation(abc.ABC):
   def saved(self, operands: Shapes) -> Shapes:
     """What a forward pass keeps for the backward pass. It may include outputs, in a wider type."""
 
+  @abc.abstractmethod
+  def axis_names(self, name: str, operands: Shapes) -> tuple[str | None, ...]:
+    """For an operand, output or saved array, the axes along which the work can be split."""
+
+  @abc.abstractmethod
+  def flops(self, operands: Shapes, backward: bool) -> float:
+    """In the matrix products, before any saving that depends on the arrays' values."""
+
+  @abc.abstractmethod
+  def reference_bytes(self, operands: Shapes) -> int:
+    """About how much memory the reference works in."""
+
 
 class Backend(abc.ABC):
   """One way to run an operation.
@@ -60,6 +81,11 @@ class Backend(abc.ABC):
   """
 
   name: str
+  is_opaque = False  # Whether it makes calls that XLA cannot split between devices by itself.
+
+  @abc.abstractmethod
+  def scratch_bytes(self, operation: Any, operands: Shapes, backward: bool) -> int:
+    """About how much memory it works in, besides its operands, results and saved arrays."""
 
   @abc.abstractmethod
   def why_not(self, operation: Any, operands: Shapes, platform: str | None) -> str | None:
@@ -75,16 +101,14 @@ class Backend(abc.ABC):
 
   @abc.abstractmethod
   def backward(self, operation: Any, arrays: Arrays, results: Shapes) -> Arrays:
-    """Computes gradients from the operands, the saved arrays and the non-zero cotangents.
-
-    They may come back in a wider type than was asked for.
-    """
+    """Computes gradients from the operands, the saved arrays and the non-zero cotangents."""
 
 
 class CpuBackend(Backend):
   """A back end that is a pair of targets in the CPU plugin."""
 
   name = "cpu"
+  is_opaque = True
   forward_target: str
   backward_target: str
 
@@ -107,8 +131,7 @@ class CpuBackend(Backend):
     return plugin.call(self.forward_target, operands, results, self.attributes(operation))
 
   def backward(self, operation: Any, arrays: Arrays, results: Shapes) -> Arrays:
-    sums = {name: widened(shape) for name, shape in results.items()}
-    return plugin.call(self.backward_target, arrays, sums, self.attributes(operation))
+    return plugin.call(self.backward_target, arrays, results, self.attributes(operation))
 
 
 def widened(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -121,16 +144,20 @@ def sum_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
   return array.sum(axes, keepdims=True) if axes else array
 
 
+def default_platform() -> str:
+  backend = jax.extend.backend.get_backend()
+  if backend.platform != "gpu":
+    return backend.platform
+  return "rocm" if "rocm" in backend.platform_version.lower() else "cuda"
+
+
 def choose_backend(operation: Operation, operands: Shapes, platform: str | None) -> Backend | None:
   """The back end that serves a problem on a platform. None stands for the reference."""
-  backends = {backend.name: backend for backend in operation.backends()}
+  backends = {backend.name: backend for backend in operation.backends}
   named = operation.implementation
   if named == REFERENCE:
     return None
   if named is not None:
-    if named not in backends:
-      choices = ", ".join(map(repr, (None, REFERENCE, *backends)))
-      raise ValueError(f"implementation: expected one of {choices}, got {named!r}")
     backend = backends[named]
     if reason := backend.why_not(operation, operands, platform) or backend.why_not_installed():
       raise ValueError(f"implementation={named!r} cannot serve this call: {reason}")

@@ -36,6 +36,7 @@ from jax_ext._src.attention.api import (
 )
 from jax_ext._src.attention.merge import merge_attention
 from jax_ext._src.attention.paged import paged_attention
+from jax_ext._src.attention.ring import ring_attention
 from jax_ext._src.one_hot import (
   one_hot,
 )
@@ -80,6 +81,7 @@ __all__ = [
   "paged_attention",
   "relu",
   "relu6",
+  "ring_attention",
   "scaled_dot_general",
   "scaled_matmul",
   "selu",

@@ -44,7 +44,9 @@ def _tanh_slope(x: jax.Array) -> jax.Array:
   return jnp.square(2 * e / (1 + e * e))
 
 
-_tanh = with_derivatives(_tanh_slope)(lambda x: jax.lax.tanh(x))
+@with_derivatives(_tanh_slope)
+def _tanh(x: jax.Array) -> jax.Array:
+  return jax.lax.tanh(x)
 
 
 @on_complex(jax.lax.tanh)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._src import checks
+from jax_ext._src import checks, compat
 from jax_ext._src.attention.problem import MAX_OFFSET
 from jax_ext._src.operation import KERNEL_TYPES, Arrays
 from jax_ext._src.promotion import compute_type
@@ -184,9 +184,9 @@ def _labels(query_ids: Any, key_ids: Any) -> tuple[jax.Array, jax.Array]:
   if all(isinstance(ids, np.ndarray) for ids in pair):
     joined = np.concatenate([ids if one_type else ids.astype(object) for ids in pair], -1)
     labels = jnp.asarray(np.unique(joined, return_inverse=True)[1].reshape(joined.shape), np.int32)
-  elif one_type and jax.config.jax_enable_x64:
-    joined = jnp.concatenate(pair, -1)
-    labels = jnp.searchsorted(jnp.sort(joined.ravel()), joined).astype(np.int32)
+  elif one_type and compat.x64_enabled():
+    both = jnp.concatenate(pair, -1)
+    labels = jnp.searchsorted(jnp.sort(both.ravel()), both).astype(np.int32)
   else:
     raise ValueError(
       f"key_value_segment_ids: expected the type of query_segment_ids, {query_ids.dtype}, "

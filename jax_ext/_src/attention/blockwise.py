@@ -14,7 +14,16 @@ import jax.numpy as jnp
 from jax_ext._src.attention import pages, softmax
 from jax_ext._src.attention.block import Block, by_head, by_query
 from jax_ext._src.attention.problem import AXES, Problem
-from jax_ext._src.operation import Arrays, Backend, Shapes, derivative_name, sum_to, widened
+from jax_ext._src.operation import (
+  Arrays,
+  Backend,
+  Shapes,
+  derivative_name,
+  primal_name,
+  sum_to,
+  widened,
+)
+from jax_ext._src.partitioning import varying_like
 from jax_ext._src.promotion import compute_type
 
 _QUERY_BLOCK, _KEY_BLOCK = 256, 512
@@ -45,7 +54,7 @@ class _Span:
     return self.start + jnp.arange(self.size, dtype=jnp.int32)
 
   def axis(self, name: str, array: jax.Array) -> int | None:
-    axes = AXES[name.removeprefix(derivative_name(""))]
+    axes = AXES[primal_name(name)]
     axis = array.ndim - len(axes) + axes.find(self.letter)
     return axis if self.letter in axes and array.shape[axis] != 1 else None
 
@@ -112,7 +121,7 @@ def forward(problem: Problem, operands: Arrays) -> Arrays:
   batch = jnp.broadcast_shapes(*(array.shape[: query.ndim - 3] for array in operands.values()))
 
   def zeros(queries: int, *width: int) -> jax.Array:
-    return jnp.zeros((*batch, queries, query.shape[-2], *width), dtype)
+    return varying_like(jnp.zeros((*batch, queries, query.shape[-2], *width), dtype), operands)
 
   def take_rows(results: Arrays, rows: _Span) -> Arrays:
     def take_keys(state: Any, keys: _Span) -> Any:
@@ -206,8 +215,10 @@ def _backward(problem: Problem, arrays: Arrays, wanted: Shapes) -> Arrays:
 
     return _loop("s", operands["key"].shape[-3], _KEY_BLOCK, take_keys, gradients)
 
-  zeros = {name: jnp.zeros_like(widened(shape)) for name, shape in wanted.items()}
-  return _loop("t", operands["query"].shape[-3], _QUERY_BLOCK, take_rows, zeros)
+  zeros = {name: jnp.zeros_like(shape) for name, shape in wanted.items()}
+  return _loop(
+    "t", operands["query"].shape[-3], _QUERY_BLOCK, take_rows, varying_like(zeros, arrays)
+  )
 
 
 class Blockwise(Backend):
@@ -217,6 +228,17 @@ class Blockwise(Backend):
     if operation.implementation is None and not is_large(operation, operands):
       return "the problem is small enough to be faster in one piece"
     return None
+
+  def scratch_bytes(self, operation: Problem, operands: Shapes, backward: bool) -> int:
+    *batch, queries, heads, _ = operands["query"].shape
+    block = min(queries, _QUERY_BLOCK) * min(pages.key_count(operation, operands), _KEY_BLOCK)
+    return (
+      (4 if backward else 2)
+      * math.prod(batch)
+      * heads
+      * block
+      * widened(operands["query"]).dtype.itemsize
+    )
 
   def forward(self, operation: Problem, operands: Arrays, results: Shapes) -> Arrays:
     return forward(operation, operands)

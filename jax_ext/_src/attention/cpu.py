@@ -1,5 +1,6 @@
 """Attention on the CPU plugin's kernels."""
 
+import os
 from typing import Any
 
 import jax
@@ -14,6 +15,10 @@ from jax_ext._src.operation import Arrays, CpuBackend, Shapes, sum_to
 class Cpu(CpuBackend):
   forward_target = "jax_ext_attention_forward_v1"
   backward_target = "jax_ext_attention_backward_v1"
+
+  def scratch_bytes(self, operation: Problem, operands: Shapes, backward: bool) -> int:
+    # The kernels size their blocks to a second-level cache, whatever the problem.
+    return (os.cpu_count() or 1) * ((1 << 20) if backward else (1 << 19))
 
   def attributes(self, operation: Problem) -> dict[str, Any]:
     kinds = {

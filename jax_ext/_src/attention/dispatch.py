@@ -55,7 +55,7 @@ def attend(
     dropout_rate=rate,
     page_size=page_size,
     return_residual=checks.flag("return_residual", given.get("return_residual")),
-    implementation=checks.implementation(given.get("implementation")),
+    implementation=Attention.named(given.get("implementation")),
   )
   key = checks.random_key("dropout_key", given["dropout_key"]) if rate else None
   return _dot_product_attention(problem, unbatched, operands | traced_window, traced_scale, key)

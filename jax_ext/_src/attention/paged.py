@@ -58,9 +58,9 @@ def paged_attention(
       raise ValueError(f"{name}: expected shape (pages, page_size, heads, width), got {pool.shape}")
   arguments.check_heads(query, **pools, batch=None)
   table = checks.saturating_int32(checks.integer_array("page_table", page_table))
-  if table.ndim != 2 or len(table) != len(query):
+  if table.ndim != 2 or table.shape[0] != query.shape[0]:
     raise ValueError(
-      f"page_table: expected shape ({len(query)}, pages for a row), got {table.shape}"
+      f"page_table: expected shape ({query.shape[0]}, pages for a row), got {table.shape}"
     )
 
   page_size = pools["key_pages"].shape[1]

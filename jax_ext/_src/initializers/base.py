@@ -25,9 +25,9 @@ class Initializer(Protocol):
 
 
 def _checked_shape(shape: Any) -> Shape:
+  sizes: Any = shape if isinstance(shape, Sequence) or jnp.ndim(shape) else [shape]
   return tuple(
-    size if jax.export.is_symbolic_dim(size) else checks.integer("shape", size, minimum=0)
-    for size in (shape if hasattr(shape, "__len__") and getattr(shape, "ndim", 1) else [shape])
+    size if checks.is_symbolic(size) else checks.integer("shape", size, minimum=0) for size in sizes
   )
 
 

@@ -52,11 +52,11 @@ def _gru_reset_before(recur: Recurrence, state: State, inputs: jax.Array) -> Sta
 
 
 def _elman_tanh(recur: Recurrence, state: State, inputs: jax.Array) -> State:
-  return (tanh(inputs + recur(*state)),)
+  return (tanh(inputs + recur(state[0])),)
 
 
 def _elman_relu(recur: Recurrence, state: State, inputs: jax.Array) -> State:
-  return (relu(inputs + recur(*state)),)
+  return (relu(inputs + recur(state[0])),)
 
 
 @dataclasses.dataclass(frozen=True)

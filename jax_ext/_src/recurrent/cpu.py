@@ -7,12 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.operation import Arrays, CpuBackend, Shapes, sum_to
+from jax_ext._src.promotion import compute_type
 from jax_ext._src.recurrent.problem import Problem
 
 
 class Cpu(CpuBackend):
   forward_target = "jax_ext_rnn_forward_v1"
   backward_target = "jax_ext_rnn_backward_v1"
+
+  def scratch_bytes(self, operation: Problem, operands: Shapes, backward: bool) -> int:
+    layout, (batch, steps, _) = operation.layout, operands["x"].shape
+    packed = max(layout.one_layer(layer).size for layer in range(layout.num_layers))
+    between = min(layout.num_layers - 1, 2) * layout.output_size
+    gates = (layout.gates + 1) * layout.hidden_size if backward else 0
+    elements = packed + batch * steps * layout.directions * (between + gates)
+    return elements * compute_type(operation.dtype).itemsize
 
   def attributes(self, operation: Problem) -> dict[str, Any]:
     layout = operation.layout

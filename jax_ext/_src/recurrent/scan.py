@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ext._src import checks
+from jax_ext._src.partitioning import varying_like
 
 
 def checked_lengths(name: str, lengths: Any, batch: int, steps: int) -> jax.Array:
@@ -106,6 +107,7 @@ def scan_cell(
   def swap_batch_and_time(tree: Any) -> Any:
     return jax.tree.map(lambda array: array.swapaxes(0, 1), tree)
 
+  state = varying_like(state, (params, inputs, valid, keep))
   body = jax.checkpoint(step, prevent_cse=False) if checks.flag("remat", remat) else step
   state, outputs = jax.lax.scan(
     body, state, swap_batch_and_time((inputs, valid, keep)), reverse=reverse

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jax_ext._src import checks, fused
 from jax_ext._src.operation import Arrays
+from jax_ext._src.partitioning import whole_along_first_axis
 from jax_ext._src.promotion import compute_type
 from jax_ext._src.recurrent import scan
 from jax_ext._src.recurrent.cells import Cell
@@ -60,7 +61,7 @@ def run(
     reverse=checks.flag("reverse", reverse),
     dtype=jnp.result_type(*operands.values()),
     precision=_precision(precision),
-    implementation=checks.implementation(implementation),
+    implementation=Recurrent.named(implementation),
   )
   if lengths is not None:
     operands["lengths"] = scan.checked_lengths(lengths_name, lengths, batch, steps)
@@ -93,14 +94,18 @@ def _recurrent_layers(
 def _with_dropout(problem: Recurrent, rate: float, operands: Arrays, key: jax.Array) -> Arrays:
   """Runs one layer at a time and drops in JAX, so that a key means the same on every back end."""
   layout, x = problem.layout, operands["x"]
-  parameters = layout.unpack(operands["weights"])
+  parameters = layout.unpack(whole_along_first_axis(operands["weights"]))
   finals = []
   for layer in range(layout.num_layers):
     if layer > 0:
       kept = jax.random.bernoulli(jax.random.fold_in(key, layer), jnp.float32(1 - rate), x.shape)
       x = jnp.where(kept, x / (1 - rate), 0)
     own = slice(layer * layout.directions, (layer + 1) * layout.directions)
-    states = {name: operands[name][own] for name in ("h_0", "c_0") if name in operands}
+    states: Arrays = {
+      name: whole_along_first_axis(operands[name])[own]
+      for name in ("h_0", "c_0")
+      if name in operands
+    }
     one = dataclasses.replace(
       problem, layout=layout.one_layer(layer), dtype=compute_type(problem.dtype)
     )

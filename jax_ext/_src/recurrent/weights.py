@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.extend.backend
 import jax.numpy as jnp
 
+from jax_ext._src.operation import default_platform
 from jax_ext._src.recurrent import cells
 from jax_ext._src.recurrent.layout import Layout
 
@@ -236,10 +236,6 @@ def pack_elman_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByInde
   return _pack(_ELMAN, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh)
 
 
-def _is_rocm() -> bool:
-  return "rocm" in jax.extend.backend.get_backend().platform_version.lower()
-
-
 def swap_lstm_gates(
   weights: jax.Array, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
 ) -> jax.Array:
@@ -250,7 +246,7 @@ def swap_lstm_gates(
   >>> rnn.swap_lstm_gates(jnp.arange(16.0), 1, 1, 1, False)[:8].tolist()
   [0.0, 1.0, 3.0, 2.0, 4.0, 5.0, 7.0, 6.0]
   """
-  if _is_rocm():
+  if default_platform() == "rocm":
     message = "jax_ext's lstm takes the same gate order on ROCm as elsewhere: do not swap for it."
     warnings.warn(message, stacklevel=2)
 

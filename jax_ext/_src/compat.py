@@ -1,0 +1,30 @@
+"""Everything that differs between JAX versions, or that JAX's public interface does not offer."""
+
+from typing import Any
+
+import jax
+from jax._src import dispatch
+from jax.extend import core
+from jax.interpreters import mlir
+
+
+def x64_enabled() -> bool:
+  return jax.dtypes.canonicalize_dtype(float).itemsize == 8
+
+
+def needs_devices_when_lowered(primitive: core.Primitive) -> None:
+  """`custom_partitioning` needs them, and JAX cannot see one that a lowering rule will emit."""
+  dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def compiler_will_partition(context: mlir.LoweringRuleContext) -> bool:
+  """Whether XLA will split this program over several devices, in this process."""
+  module = context.module_context
+  devices = getattr(module.axis_context, "device_assignment", None)
+  return devices is not None and len(devices) > 1 and not module.lowering_parameters.for_export
+
+
+def frames(equation: core.JaxprEqn) -> list[tuple[str, int]]:
+  """The files and lines that made an equation, innermost first."""
+  traceback: Any = equation.source_info.traceback
+  return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []

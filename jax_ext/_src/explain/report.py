@@ -1,0 +1,93 @@
+"""What `explain` returns, and how it prints."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from jax_ext._src.explain.advice import Advice
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedCall:
+  operation: str
+  stage: str  # "forward", "backward" or "tangent".
+  name_stack: str
+  source: str
+  shapes: dict[str, str]
+  backend: str
+  declined: dict[str, str]  # Why each faster back end did.
+  flops: float  # For one run, before any saving that depends on the arrays' values.
+  scratch_bytes: int  # An estimate.
+  saved_bytes: int  # Kept for the backward pass.
+  repeats: int  # How often the scans around it run it.
+
+
+def _amount(value: float, unit: str, base: int, prefixes: Sequence[str]) -> str:
+  power = max((i for i in range(len(prefixes)) if value >= base**i), default=0)
+  return f"{value / base**power:.4g} {prefixes[power]}{unit}"
+
+
+def _bytes(count: int) -> str:
+  return _amount(count, "B", 1024, ("", "Ki", "Mi", "Gi", "Ti"))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+  widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+  lines = (header, ["-" * width for width in widths], *rows)
+  return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines]
+
+
+def _counts(counter: collections.Counter[str], most: int) -> str:
+  shown = [f"{name} {count}" for name, count in counter.most_common(most)]
+  return ", ".join(shown + ["…"] * (len(counter) > most))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+  platform: str
+  calls: list[FusedCall]
+  primitives: collections.Counter[str]
+  primitives_by_source: dict[str, collections.Counter[str]]
+  advice: list[Advice]
+
+  def _call_lines(self) -> list[str]:
+    if not self.calls:
+      return ["No fused calls."]
+    header = "call", "name stack", "source", "back end", "FLOPs", "scratch", "saved", "shapes"
+    rows = [
+      (
+        f"{call.operation} {call.stage}" + f" ×{call.repeats}" * (call.repeats != 1),
+        call.name_stack,
+        os.path.basename(call.source),
+        call.backend,
+        _amount(call.flops, "", 1000, ("", "k", "M", "G", "T", "P")),
+        "~" + _bytes(call.scratch_bytes),
+        _bytes(call.saved_bytes),
+        " ".join(f"{name}={shape}" for name, shape in call.shapes.items()),
+      )
+      for call in self.calls
+    ]
+    reasons = (
+      f"{os.path.basename(call.source)}: {name!r} declined: {reason}"
+      for call in self.calls
+      for name, reason in call.declined.items()
+    )
+    return [f"Fused calls on {self.platform}:", *_table(header, rows), *dict.fromkeys(reasons)]
+
+  def __repr__(self) -> str:
+    busiest = sorted(self.primitives_by_source.items(), key=lambda item: -item[1].total())[:12]
+    by_source = [(os.path.basename(source), str(n.total()), _counts(n, 5)) for source, n in busiest]
+    lines = [
+      *self._call_lines(),
+      "",
+      f"{self.primitives.total()} primitives: {_counts(self.primitives, 12)}",
+    ]
+    lines += _table(("source", "count", "primitives"), by_source)
+    if self.advice:
+      rows = [
+        (os.path.basename(a.source), a.found + (f" of {_bytes(a.bytes)}" if a.bytes else ""), a.use)
+        for a in self.advice
+      ]
+      lines += ["", "Advice:", *_table(("source", "found", "use instead"), rows)]
+    return "\n".join(lines)

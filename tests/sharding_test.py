@@ -1,0 +1,164 @@
+"""Sharded calls give the unsharded answer, with no gathering where the work can be split."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+from jax_ext import nn, rnn
+from tests import harness
+
+LAYER = rnn.LSTM(3, 5, 2, bidirectional=True, dropout=0.3)
+HEADS, ROWS = P("x", None, "y"), P(("x", "y"))
+
+
+def attention(implementation, query, key, value, bias, sinks, rate=0.2):
+  options = {"is_causal": True, "dropout_rate": rate, "dropout_key": jax.random.key(0)}
+  return nn.dot_product_attention(
+    query,
+    key,
+    value,
+    bias,
+    sinks=sinks,
+    alibi_slopes=sinks,
+    implementation=implementation,
+    **options,
+  )
+
+
+def lstm(implementation, x, h, weights, rate=0.3):
+  layer = rnn.LSTM(3, 5, 2, bidirectional=True, dropout=rate, implementation=implementation)
+  return layer(weights, x, (h, None), dropout_key=jax.random.key(0))[0]
+
+
+def mapped(implementation, query, key, rate=None):
+  attend = functools.partial(nn.dot_product_attention, implementation=implementation)
+  return jax.vmap(attend, (0, None, None))(query, key, key)
+
+
+def attention_shapes(key_heads):
+  return (8, 16, 8, 4), *[(8, 16, key_heads, 4)] * 2, (8, 16, 16), (8,)
+
+
+LSTM_SHAPES = (8, 8, 3), (4, 8, 5), (LAYER.num_params,)
+# Each has a function, its arguments' shapes, and their shardings.
+SPLITTABLE = {
+  "batch": (attention, attention_shapes(4), (ROWS, ROWS, ROWS, P(), P())),
+  "batch_and_heads": (attention, attention_shapes(4), (HEADS, HEADS, HEADS, P("y"), P("y"))),
+  "heads_with_one_key_head": (
+    attention,
+    attention_shapes(1),
+    (HEADS, P("x"), P("x"), P("y"), P("y")),
+  ),
+  "lstm_batch": (lstm, LSTM_SHAPES, (ROWS, P(None, ("x", "y")), P())),
+  "mapped_axis": (mapped, ((8, 5, 2, 4), (6, 2, 4)), (P("y"), P())),
+}
+OTHERS = {
+  "sequence": (
+    attention,
+    attention_shapes(4),
+    (P("x", "y"), P(None, "y"), P(None, "y"), P(None, "x"), P()),
+  ),
+  "more_shards_than_key_heads": (
+    attention,
+    attention_shapes(2),
+    (HEADS, P(), P(None, None, "x"), P(), P()),
+  ),
+  "lstm_time_and_weights": (lstm, LSTM_SHAPES, (P("x", "y"), P("y"), P("x"))),
+}
+
+
+def make_mesh(*kinds):
+  return jax.make_mesh((2, 4), ("x", "y"), tuple(AxisType[kind] for kind in kinds))
+
+
+def step(function):
+  return jax.jit(lambda *x: jax.value_and_grad(lambda x: jnp.sin(function(*x)).sum())(x))
+
+
+@functools.cache
+def problem(name, **options):
+  function, shapes, specs = (SPLITTABLE | OTHERS)[name]
+  random = np.random.default_rng(0)
+  arrays = [random.standard_normal(shape, np.float32) / 3 for shape in shapes]
+  function = functools.partial(function, **options)
+  return function, arrays, specs, step(functools.partial(function, "cpu"))(*arrays)
+
+
+class ShardingTest(harness.TestCase):
+  def check(self, function, arrays, specs, expected, mesh, splittable):
+    placed = [
+      jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)
+    ]
+    compiled = step(function).lower(*placed).compile()
+    self.assert_close(compiled(*placed), expected)
+    if splittable:
+      self.assertNotRegex(compiled.as_text(), "all-gather|all-to-all")
+    return compiled.as_text()
+
+  @parameterized.product(name=list(SPLITTABLE | OTHERS), kind=("Auto", "Explicit"))
+  def test_under_jit(self, name, kind):
+    function, *rest = problem(name)
+    with jax.set_mesh(mesh := make_mesh(kind, kind)):
+      text = self.check(functools.partial(function, None), *rest, mesh, name in SPLITTABLE)
+    self.assertRegex(text, "jax_ext_.*backward")
+
+  @parameterized.parameters(
+    ("batch_and_heads", None, "Auto", "Auto"),
+    ("batch_and_heads", None, "Explicit", "Explicit"),
+    ("batch_and_heads", None, "Explicit", "Auto"),
+    ("batch_and_heads", "blockwise", "Explicit", "Explicit"),
+    ("batch_and_heads", "xla", "Explicit", "Explicit"),
+    ("lstm_batch", "xla", "Explicit", "Explicit"),
+  )
+  def test_with_the_mesh_only_in_the_arguments(self, name, implementation, *kinds):
+    function, *rest = problem(name)
+    self.check(
+      functools.partial(function, implementation), *rest, make_mesh(*kinds), len(set(kinds)) == 1
+    )
+
+  @parameterized.product(
+    name=("batch_and_heads", "heads_with_one_key_head", "lstm_batch"), check_vma=(True, False)
+  )
+  def test_inside_shard_map(self, name, check_vma):
+    function, arrays, specs, expected = problem(name, rate=0)
+    mesh = make_mesh("Auto", "Auto")
+    sharded = jax.shard_map(
+      functools.partial(function, None),
+      mesh=mesh,
+      in_specs=specs,
+      out_specs=specs[0],
+      check_vma=check_vma,
+    )
+    self.check(sharded, arrays, specs, expected, mesh, True)
+
+  @parameterized.parameters("batch_and_heads", "lstm_batch")
+  def test_forward_mode_and_second_order(self, name):
+    function, arrays, specs, _ = problem(name)
+    gradient = step(functools.partial(function, None))
+    curvature = jax.jit(lambda *x: jax.jvp(gradient, x, x)[1])
+    expected = curvature(*arrays)
+    with jax.set_mesh(make_mesh("Explicit", "Explicit")):
+      self.assert_close(curvature(*map(jax.device_put, arrays, specs)), expected, 1e-4)
+
+  @parameterized.parameters("softmax", "logsumexp", "standardize", "gelu", "glu", "squareplus")
+  def test_other_functions(self, name):
+    x = (
+      np.random.default_rng(0).standard_normal((8, 6), np.float32)
+      + np.arange(8, dtype=np.float32)[:, None]
+    )
+    function = functools.partial(getattr(nn, name), **{"axis": -1} if name == "logsumexp" else {})
+    expected = step(function)(x)
+    with jax.set_mesh(make_mesh("Explicit", "Explicit")):
+      for form in (function, jax.shard_map(function, out_specs=ROWS)):
+        self.assert_close(step(form)(jax.device_put(x, ROWS)), expected)
+      labels = jax.device_put(np.arange(8), ROWS)
+      self.assert_close(nn.one_hot(labels, 8), np.eye(8))
+
+
+if __name__ == "__main__":
+  absltest.main()
