@@ -14,7 +14,8 @@ RUN = """
 import os, pathlib, jax, jax_ext, numpy as np
 folder = pathlib.Path(os.environ["FOLDER"])
 program = jax.export.deserialize(bytearray((folder / "program").read_bytes()))
-np.savez(folder / "results", *jax.tree.leaves(program.call(*np.load(folder / "inputs.npz").values())))
+results = program.call(*np.load(folder / "inputs.npz").values())
+np.savez(folder / "results", *jax.tree.leaves(results))
 """
 
 

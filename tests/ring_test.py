@@ -24,7 +24,8 @@ SEGMENTS = {"query_segment_ids": IDS, "key_value_segment_ids": np.where(IDS == 1
 WORKER = """
 import functools, os, jax, numpy as np
 from jax._src.lib import _jax
-_jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+make_collectives = _jax.make_gloo_tcp_collectives
+_jax.make_gloo_tcp_collectives = functools.partial(make_collectives, hostname="127.0.0.1")
 jax.config.update("jax_num_cpu_devices", 2)
 address = os.environ["COORDINATOR"]
 jax.distributed.initialize(address, 2, int(os.environ["RANK"]), coordinator_bind_address=address,
@@ -40,7 +41,8 @@ def step(arrays, cotangent):
   y, pullback = jax.vjp(lambda a: nn.ring_attention(**a, axis_name="ring", is_causal=True), arrays)
   return y, pullback(cotangent)[0]
 actual, expected = step(*jax.tree.map(place, (case.arrays, case.cotangents[0]))), case.expected()
-for got, wanted in zip(*map(jax.tree.leaves, (actual, (expected["inference"][0], expected["gradients"])))):
+expected = expected["inference"][0], expected["gradients"]
+for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
   for shard in got.addressable_shards:
     np.testing.assert_allclose(shard.data, wanted[shard.index], atol=1e-5, equal_nan=False)
 print("checked", jax.process_count(), len(got.addressable_shards))

@@ -56,6 +56,7 @@ SPLITTABLE = {
   ),
   "lstm_batch": (lstm, LSTM_SHAPES, (ROWS, P(None, ("x", "y")), P())),
   "mapped_axis": (mapped, ((8, 5, 2, 4), (6, 2, 4)), (P("y"), P())),
+  "mapped_axis_and_heads": (mapped, ((8, 5, 2, 4), (6, 2, 4)), (P("y", None, "x"), P(None, "x"))),
 }
 OTHERS = {
   "sequence": (
@@ -114,6 +115,8 @@ class ShardingTest(harness.TestCase):
     ("batch_and_heads", "blockwise", "Explicit", "Explicit"),
     ("batch_and_heads", "xla", "Explicit", "Explicit"),
     ("lstm_batch", "xla", "Explicit", "Explicit"),
+    ("mapped_axis", "xla", "Explicit", "Explicit"),
+    ("mapped_axis", "blockwise", "Explicit", "Explicit"),
   )
   def test_with_the_mesh_only_in_the_arguments(self, name, implementation, *kinds):
     function, *rest = problem(name)

@@ -71,17 +71,14 @@ class Call:
 def run(operation: Operation, operands: Arrays) -> Arrays:
   """The operation's outputs, by the implementation that it names or else the best one."""
   call = Call(operation, tuple(operands), tuple(operands))
-  example = call.example(operands)
+  example, name_axes = call.example(operands), call.axis_names(operands)
+  operands = partitioning.aligned(operands, name_axes)
+  if operation.implementation == REFERENCE:
+    outputs = operation.outputs(example)
+    return partitioning.over_explicit_mesh(operation.reference, operands, outputs, name_axes)
   if operation.implementation is not None:
     choose_backend(operation, example, None)  # Refuses as early as it can.
-
-  def on_shard(shards: Arrays) -> Arrays:
-    if operation.implementation == REFERENCE:
-      return operation.reference(shards)
-    return _bind(forward_p, call, {name: shards[name] for name in operands})
-
-  outputs = operation.outputs(example)
-  return partitioning.over_explicit_mesh(on_shard, operands, outputs, call.axis_names(operands))
+  return _bind(forward_p, call, {name: operands[name] for name in call.operands})
 
 
 def _bind(primitive: core.Primitive, call: Call, arrays: Arrays, **changes: Any) -> Arrays:
@@ -196,8 +193,10 @@ def _higher_jvp(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
   arrays, moved = call.named(primals), _nonzero(call.named(tangents))
   results = _bind(primitive, call, arrays)
+  plain, name_axes = functools.partial(_PLAIN[primitive], call), call.axis_names(arrays)
+  shapes = _result_shapes(primitive, call, arrays)
   _, derivatives = jax.jvp(
-    lambda varied: _PLAIN[primitive](call, {**arrays, **varied}),
+    lambda varied: partitioning.over_explicit_mesh(plain, {**arrays, **varied}, shapes, name_axes),
     ({name: arrays[name] for name in moved},),
     (moved,),
   )
@@ -244,10 +243,14 @@ def _backward_transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) 
 
 
 def _abstract_eval(primitive: core.Primitive, *avals: Any, call: Call) -> list[Any]:
-  shapes = _result_shapes(primitive, call, call.named(avals))
-  # Inside `shard_map`, results vary as the operands do. Outside it, no type here has a sharding.
-  like, whole = avals[0], avals[0].sharding.update(spec=jax.P())
-  return [like.update(s.shape, s.dtype, weak_type=False, sharding=whole) for s in shapes.values()]
+  types = call.named(avals)
+  shapes = _result_shapes(primitive, call, types)
+  shardings = partitioning.result_shardings(types, shapes, call.axis_names(types))
+  # Inside `shard_map`, results vary as the operands do.
+  return [
+    avals[0].update(shape.shape, shape.dtype, weak_type=False, sharding=sharding)
+    for shape, sharding in zip(shapes.values(), shardings, strict=True)
+  ]
 
 
 def _drop_unused(used: list[bool], equation: core.JaxprEqn) -> tuple[list[bool], Any]:
@@ -286,23 +289,24 @@ def _lower(
   call: Call,
 ) -> Any:
   types = call.named(context.avals_in)
-  shapes = _result_shapes(primitive, call, types)
   backend = choose_backend(call.operation, call.example(types), platform)
+  name_axes, shapes = call.axis_names(types), _result_shapes(primitive, call, types)
+  explicit = partitioning.is_explicitly_split(context.avals_in)
+
+  def on_shard(arrays: Arrays) -> Arrays:
+    if backend is None or primitive is tangent_p:
+      return _PLAIN[primitive](call, arrays)
+    asked = _result_shapes(primitive, call, arrays)
+    kernel = functools.partial(backend.forward, call.operation)
+    if primitive is backward_p:
+      asked = {name: widened(shape) for name, shape in asked.items()}
+      kernel = functools.partial(backend.backward, call.operation)
+    if backend.is_opaque and not explicit and compat.compiler_will_partition(context):
+      return partitioning.over_automatic_mesh(kernel, arrays, asked, name_axes)
+    return kernel(arrays, asked)
 
   def compute(*arguments: jax.Array) -> list[jax.Array]:
-    arrays = call.named(arguments)
-    if backend is None or primitive is tangent_p:
-      results = _PLAIN[primitive](call, arrays)
-    else:
-      is_forward = primitive is forward_p
-      kernel = functools.partial(
-        backend.forward if is_forward else backend.backward, call.operation
-      )
-      asked = shapes if is_forward else {name: widened(shape) for name, shape in shapes.items()}
-      if backend.is_opaque and compat.compiler_will_partition(context):
-        results = partitioning.over_automatic_mesh(kernel, arrays, asked, call.axis_names(types))
-      else:
-        results = kernel(arrays, asked)
+    results = partitioning.over_explicit_mesh(on_shard, call.named(arguments), shapes, name_axes)
     return [results[name].astype(shape.dtype) for name, shape in shapes.items()]
 
   return mlir.lower_fun(compute)(context, *values)

@@ -82,31 +82,69 @@ def _spec(axes: AxisNames, split: Split) -> PartitionSpec:
   return PartitionSpec(*(split.get(axis or "") or None for axis in axes))
 
 
+def _summed(part: jax.Array, axes: AxisNames, split: Split) -> jax.Array:
+  lacking = tuple(each for axis in split if axis not in axes for each in split[axis])
+  return jax.lax.psum(part, lacking) if lacking else part
+
+
+def _explicit_split(types: Mapping[str, Any], name_axes: NameAxes) -> tuple[Any, Split]:
+  meshes = (jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types.values()))
+  mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+  return mesh, _choose(types, _named(types, name_axes), mesh) if mesh.explicit_axes else {}
+
+
+def _types(arrays: Arrays) -> dict[str, Any]:
+  return {name: jax.typeof(array) for name, array in arrays.items()}
+
+
+def result_shardings(types: Mapping[str, Any], results: Shapes, name_axes: NameAxes) -> list[Any]:
+  """The shardings that results carry in their types, given those of the operands."""
+  mesh, split = _explicit_split(types, name_axes)
+  return [NamedSharding(mesh, _spec(axes, split)) for axes in _named(results, name_axes).values()]
+
+
+def aligned(operands: Arrays, name_axes: NameAxes) -> Arrays:
+  """The operands, sharded only where the work splits and all varying alike."""
+  mesh, split = _explicit_split(_types(operands), name_axes)
+  if mesh.explicit_axes:
+    operands = {
+      name: jax.sharding.reshard(operands[name], NamedSharding(mesh, _spec(axes, split)))
+      for name, axes in _named(operands, name_axes).items()
+    }
+  return varying_like(operands, ())
+
+
+def is_explicitly_split(types: Iterable[Any]) -> bool:
+  return any(any(each.sharding.spec) for each in types)
+
+
 def over_explicit_mesh(
-  function: Callable[[Arrays], Arrays], operands: Arrays, outputs: Shapes, name_axes: NameAxes
+  function: Callable[[Arrays], Arrays], arrays: Arrays, results: Shapes, name_axes: NameAxes
 ) -> Arrays:
-  """Calls `function`, through `shard_map` if the operands' types carry a sharding."""
-  types = {name: jax.typeof(array) for name, array in operands.items()}
-  mesh = jax.sharding.get_abstract_mesh()
-  if mesh.empty:
-    mesh = next((t.sharding.mesh for t in types.values() if not t.sharding.mesh.empty), mesh)
-  if not mesh.explicit_axes:
-    return function(varying_like(operands, ()))
-  axes = _named(operands, name_axes)
-  split = _choose(types, axes, mesh)
-  specs = {name: _spec(axes[name], split) for name in operands}
+  """Calls `function`, through `shard_map` if the arrays' types carry a sharding."""
+  types = _types(arrays)
+  if not is_explicitly_split(types.values()):
+    return function(arrays)
+  mesh, split = _explicit_split(types, name_axes)
+  specs = {name: _spec(axes, split) for name, axes in _named(arrays, name_axes).items()}
+  result_axes = _named(results, name_axes)
+
+  def on_shard(shards: Arrays) -> Arrays:
+    computed = function(varying_like(shards, ()))
+    return {name: _summed(computed[name], axes, split) for name, axes in result_axes.items()}
+
   with jax.sharding.use_abstract_mesh(mesh):
     return jax.shard_map(
-      lambda shards: function(varying_like(shards, ())),
+      on_shard,
       in_specs=(specs,),
-      out_specs={name: _spec(own, split) for name, own in _named(outputs, name_axes).items()},
+      out_specs={name: _spec(axes, split) for name, axes in result_axes.items()},
       # The default is all that are left: a `vmap` around this may have taken one.
-      axis_names=frozenset(mesh.explicit_axes if mesh.auto_axes else ()),
-    )(jax.sharding.reshard(operands, specs))
+      axis_names=frozenset(mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()),
+    )(jax.sharding.reshard(arrays, specs))
 
 
 def _shardy_rule(arrays: Mapping[str, Any], results: Shapes, name_axes: NameAxes) -> Any:
-  everything = {**arrays, **results}
+  everything: dict[str, Any] = {**arrays, **results}
   axes, multiples = _named(everything, name_axes), {}
 
   def factor(name: str, position: int) -> Any:
@@ -129,9 +167,10 @@ def over_automatic_mesh(
   kernel: Callable[[Arrays, Shapes], Arrays], arrays: Arrays, results: Shapes, name_axes: NameAxes
 ) -> Arrays:
   """Calls `kernel(arrays, results)`, which XLA cannot see into, in a way that it can split."""
-  if any(0 in array.shape for array in (*arrays.values(), *results.values())):
+  everything: dict[str, Any] = {**arrays, **results}
+  if any(0 in array.shape for array in everything.values()):
     return kernel(arrays, results)
-  axes = _named({**arrays, **results}, name_axes)
+  axes = _named(everything, name_axes)
 
   def call(shapes: Shapes, shards: Iterable[jax.Array]) -> list[jax.Array]:
     computed = kernel(dict(zip(arrays, shards, strict=True)), shapes)
@@ -147,7 +186,7 @@ def over_automatic_mesh(
 
     def on_shard(*shards: jax.Array) -> list[jax.Array]:
       return [
-        jax.lax.psum(part, tuple(each for a in split if a not in axes[name] for each in split[a]))
+        _summed(part, axes[name], split)
         for name, part in zip(results, call(local, shards), strict=True)
       ]
 

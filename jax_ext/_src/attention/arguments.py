@@ -14,7 +14,7 @@ from jax_ext._src.promotion import compute_type
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:
-  return array if array.ndim == rank else jax.lax.broadcast_to_rank(array, rank)
+  return array if array.ndim == rank else array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 
 def heads(query: Any, key: Any, value: Any) -> Arrays:

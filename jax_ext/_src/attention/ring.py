@@ -63,12 +63,11 @@ class _Ring:
     offset = (
       self.chunk(0, i) * queries["query"].shape[1] - self.chunk(turn, j) * keys["key"].shape[1]
     )
-    return dot_product_attention(
-      **queries, **keys, **dict(self.options), query_offset=offset, return_residual=True
-    )  # type: ignore[arg-type]
+    given: dict[str, Any] = {**queries, **keys, **dict(self.options)}
+    return dot_product_attention(**given, query_offset=offset, return_residual=True)
 
   def circle(self, visit: Callable[[Any, Any, Any], Any], staying: Any, moving: Any) -> Any:
-    """Repeats `staying, moving = visit(turn, staying, moving)`, until all is back where it began."""
+    """Repeats `staying, moving = visit(turn, staying, moving)`, once round the ring."""
     onward = [(device, (device + 1) % self.size) for device in range(self.size)]
 
     def turn(index: Any, state: Any) -> Any:
