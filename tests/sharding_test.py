@@ -161,6 +161,7 @@ class ShardingTest(harness.TestCase):
         self.assert_close(step(form)(jax.device_put(x, ROWS)), expected)
       labels = jax.device_put(np.arange(8), ROWS)
       self.assert_close(nn.one_hot(labels, 8), np.eye(8))
+      self.assertEqual(nn.one_hot(labels, 8, out_sharding=P("x", "y")).sharding.spec, P("x", "y"))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
 """Everything that differs between JAX versions, or that JAX's public interface does not offer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax._src import dispatch
+from jax._src.nn import initializers
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
+
+# Newer versions fold a normal initializer's scale into the draw, which changes its last bit.
+FOLDS_SCALE_INTO_NORMAL = hasattr(initializers, "_scaled_normal")
 
 
 def x64_enabled() -> bool:
@@ -15,6 +20,11 @@ def x64_enabled() -> bool:
 def needs_devices_when_lowered(primitive: core.Primitive) -> None:
   """`custom_partitioning` needs them, and JAX cannot see one that a lowering rule will emit."""
   dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def register_pruning(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+  """Sets `rule(used results, equation)`. Newer versions pass another argument between those."""
+  partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def compiler_will_partition(context: mlir.LoweringRuleContext) -> bool:

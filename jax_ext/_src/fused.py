@@ -19,7 +19,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from jax_ext._src import compat, partitioning
 from jax_ext._src.operation import (
@@ -345,4 +345,5 @@ ad.primitive_jvps[tangent_p] = functools.partial(_higher_jvp, tangent_p)
 ad.primitive_jvps[backward_p] = functools.partial(_higher_jvp, backward_p)
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 ad.primitive_transposes[backward_p] = _backward_transpose
-partial_eval.dce_rules[forward_p] = partial_eval.dce_rules[backward_p] = _drop_unused
+compat.register_pruning(forward_p, _drop_unused)
+compat.register_pruning(backward_p, _drop_unused)

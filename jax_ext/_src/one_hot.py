@@ -14,7 +14,12 @@ from jax_ext._src import checks, compat
 
 
 def one_hot(
-  x: Any, num_classes: int, *, dtype: Any | None = None, axis: int | Hashable = -1
+  x: Any,
+  num_classes: int,
+  *,
+  dtype: Any | None = None,
+  axis: int | Hashable = -1,
+  out_sharding: Any = None,
 ) -> jax.Array:
   """Adds an axis of size `num_classes` that is 1 at each index in `x` and 0 elsewhere.
 
@@ -35,7 +40,8 @@ def one_hot(
     indices = checks.saturating_int32(indices)
   if isinstance(axis, SupportsIndex):
     axis = checks.axis("axis", axis, indices.ndim + 1)
-  return _one_hot(indices, num_classes, jnp.result_type(float) if dtype is None else dtype, axis)
+  encoded = _one_hot(indices, num_classes, jnp.result_type(float) if dtype is None else dtype, axis)
+  return encoded if out_sharding is None else jax.sharding.reshard(encoded, out_sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

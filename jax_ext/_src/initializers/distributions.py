@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext._src import compat
 from jax_ext._src.initializers.base import Initializer, OutSharding, Shape, random_initializer
 
 
@@ -35,6 +36,14 @@ def _by_parts(sample: Callable[..., jax.Array], part_scale: float) -> Callable[.
   return extended
 
 
+def scaled_normal(key: jax.Array, deviation: jax.Array, **layout: Any) -> jax.Array:
+  if jnp.iscomplexobj(deviation) or not compat.FOLDS_SCALE_INTO_NORMAL:
+    return jax.random.normal(key, **layout) * deviation
+  above_minus_one = np.finfo(deviation.dtype).epsneg - 1
+  level = jax.random.uniform(key, minval=above_minus_one, **layout)
+  return jax.lax.erf_inv(level) * (deviation * 2**0.5)
+
+
 def uniform(scale: Any = 0.01, dtype: Any = None) -> Initializer:
   """An initializer that is uniform on `[0, scale)`, in each part of a complex type.
 
@@ -50,7 +59,12 @@ def normal(stddev: Any = 0.01, dtype: Any = None) -> Initializer:
   >>> round(float(initializers.normal(3.0)(jax.random.key(0), (100_000,)).std()), 1)
   3.0
   """
-  return _scaled(jax.random.normal, stddev, dtype)
+
+  def draw(key: jax.Array, shape: Shape, dtype: Any, out_sharding: OutSharding) -> jax.Array:
+    deviation = jnp.asarray(stddev, dtype)
+    return scaled_normal(key, deviation, shape=shape, dtype=dtype, out_sharding=out_sharding)
+
+  return random_initializer(draw, dtype)
 
 
 def truncated_normal(

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_ext._src import checks
 from jax_ext._src.initializers.base import Initializer, OutSharding, Shape, random_initializer
+from jax_ext._src.initializers.distributions import scaled_normal
 
 Axis = int | Sequence[int]
 
@@ -61,7 +62,7 @@ def _uniform(key: jax.Array, variance: jax.Array, **layout: Any) -> jax.Array:
 
 
 def _normal(key: jax.Array, variance: jax.Array, **layout: Any) -> jax.Array:
-  return jax.random.normal(key, **layout) * jnp.sqrt(variance)
+  return scaled_normal(key, jnp.sqrt(variance), **layout)
 
 
 def _truncated_normal(key: jax.Array, variance: jax.Array, **layout: Any) -> jax.Array:
