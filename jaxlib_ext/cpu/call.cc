@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <new>
 
+#include "jaxlib_ext/cpu/scratch.h"
+
 namespace jax_ext {
 namespace {
 
@@ -72,6 +74,7 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
   }
   for (std::string_view name : names("results", results.size())) {
     results_.push_back({name, *Unwrap(results.get<ffi::AnyBuffer>(results_.size()))});
+    PreferLargePages(results_.back().buffer.untyped_data(), results_.back().buffer.size_bytes());
   }
 }
 

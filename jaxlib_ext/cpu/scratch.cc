@@ -5,6 +5,10 @@
 
 #include "jaxlib_ext/cpu/tensor.h"
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 namespace jax_ext {
 namespace {
 
@@ -34,7 +38,9 @@ class SpareBlocks {
       }
       if (best >= 0) return Remove(best);
     }
-    return {static_cast<char*>(::operator new(bytes, std::align_val_t{kAlignment})), bytes};
+    void* memory = ::operator new(bytes, std::align_val_t{kAlignment});
+    PreferLargePages(memory, bytes);
+    return {static_cast<char*>(memory), bytes};
   }
 
   void Keep(Scratch::Block block) {
@@ -67,6 +73,15 @@ class SpareBlocks {
 };
 
 }  // namespace
+
+void PreferLargePages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kPage = 2 << 20;
+  if (bytes < 2 * kPage) return;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kPage;
+  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
 
 void* Arena::TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes) {
   char* start = memory_ ? memory_ + used_ : nullptr;

@@ -5,6 +5,10 @@
 
 namespace jax_ext {
 
+// Asks for large pages behind a large buffer that is about to be filled, where the system has them.
+// Fresh memory then takes hundreds of times fewer page faults.
+void PreferLargePages(void* memory, int64_t bytes);
+
 // Hands out consecutive, aligned arrays. One without memory only measures.
 class Arena {
  public:

@@ -38,10 +38,11 @@ def _is_library(file: str) -> bool:
   return standard or file.startswith((_JAX, _OURS))
 
 
-def _origin(equation: core.JaxprEqn) -> tuple[str, bool]:
+def _origin(equation: core.JaxprEqn, last_source: str) -> tuple[str, bool]:
+  """Some versions of JAX keep no user's line for inlined functions: the last one seen stands in."""
   frames = compat.frames(equation)
   depth = next((i for i, (file, _) in enumerate(frames) if not _is_library(file)), len(frames))
-  source = "{}:{}".format(*frames[depth]) if depth < len(frames) else "unknown"
+  source = "{}:{}".format(*frames[depth]) if depth < len(frames) else last_source
   inner = [file for file, _ in frames[:depth] if file.startswith(_OURS)]
   return source, any(os.path.dirname(file) != os.path.dirname(__file__) for file in inner)
 
@@ -63,8 +64,9 @@ def _walk(
   def maker(atom: Any) -> Any:
     return atom.val if isinstance(atom, core.Literal) else makers.get(atom)
 
+  source = caller.source if caller else "unknown"
   for equation in jaxpr.eqns:
-    source, is_ours = _origin(equation)
+    source, is_ours = _origin(equation, source)
     names, repeats = str(equation.source_info.name_stack), 1
     if caller is not None:
       names = "/".join(filter(None, (caller.name_stack, names)))

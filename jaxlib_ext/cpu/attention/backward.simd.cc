@@ -46,7 +46,7 @@ class Pair {
                [&](Range range) {
                  const Tile<T> tile(p_, panel_, range);
                  if (tile.keys().empty()) return;
-                 if (!started_) StartPanel();
+                 if (!started_) StartPanel(), ForeseeRows();
                  Stage(tile.keys());
                  Differentiate(tile);
                  started_ = true;
@@ -82,9 +82,13 @@ class Pair {
       Fill(d_values_ + at * value_stride_, keys.size() * value_stride_, T{0});
     };
     const Range held = keys_.held();
-    if (held.empty()) return copy(needed);
-    copy({needed.begin, held.begin});
-    copy({held.end, needed.end});
+    copy(held.empty() ? needed : Range{needed.begin, held.begin});
+    if (!held.empty()) copy({held.end, needed.end});
+    if (needed.end <= held.end) return;
+    const Range head{pair_->key_head, pair_->key_head + 1};
+    Foresee(prefetcher_, p_, pair_->gradients.key, pair_->example, needed, head);
+    Foresee(prefetcher_, p_, pair_->gradients.value, pair_->example, needed, head);
+    ForeseeKeys(prefetcher_, p_, pair_->example, {needed.end, Min(needed.end + kKeyTile, pair_->end_key)}, head);
   }
 
   void AddStaged(const Tensor& gradient, const T* sums, int64_t width, T scale) const {
@@ -101,6 +105,17 @@ class Pair {
     for (int row = 0; row < panel_.rows; ++row) {
       values[row] = slice.Element<T>(panel_.position[row], panel_.head[row]);
     }
+  }
+
+  // Where this panel's gradient goes, and what the next panel will read.
+  void ForeseeRows() {
+    const Range heads{pair_->key_head * p_.group, (pair_->key_head + 1) * p_.group};
+    const Range own{panel_.position[0], panel_.position[panel_.rows - 1] + 1};
+    const Range next{own.end, Min(own.end + own.size(), pair_->end_query)};
+    Foresee(prefetcher_, p_, p_.query, pair_->example, next, heads);
+    Foresee(prefetcher_, p_, p_.output, pair_->example, next, heads);
+    Foresee(prefetcher_, p_, p_.d_output, pair_->example, next, heads);
+    Foresee(prefetcher_, p_, pair_->gradients.query, pair_->example, own, heads);
   }
 
   void StartPanel() {
@@ -153,14 +168,14 @@ class Pair {
     });
   }
 
-  void Differentiate(const Tile<T>& tile) const {
+  void Differentiate(const Tile<T>& tile) {
     const int64_t first = tile.keys().begin, count = tile.keys().size();
     const int64_t at = first - pair_->first_key, vectors = panel_.vectors;
     Multiply<T>(count, vectors, p_.width, {keys_.Exact(first), stride_, 1},
-                {queries_by_lane_, kWidth}, {weights_, kWidth}, Update::kOverwrite);
+                {queries_by_lane_, kWidth}, {weights_, kWidth}, Update::kOverwrite, &prefetcher_);
     tile.Finish(weights_, d_logits_, cap_slopes_);
     Multiply<T>(count, vectors, p_.value_width, {values_ + at * value_stride_, value_stride_, 1},
-                {d_outputs_by_lane_, kWidth}, {d_logits_, kWidth}, Update::kOverwrite);
+                {d_outputs_by_lane_, kWidth}, {d_logits_, kWidth}, Update::kOverwrite, &prefetcher_);
     const T boost = 1 / (1 - p_.dropout_rate);
     if (p_.dropout_seeds) dropout_.Apply(panel_, tile.keys(), d_logits_, boost);
     DifferentiateSoftmax(count);
@@ -168,18 +183,18 @@ class Pair {
     if (p_.d_value) {
       Multiply<T>(count, value_stride_ / kLanes<T>, panel_.rows, {weights_, kWidth, 1},
                   {d_outputs_, value_stride_}, {d_values_ + at * value_stride_, value_stride_},
-                  Update::kAdd);
+                  Update::kAdd, &prefetcher_);
     }
     if (p_.d_bias) AddToBias(tile.keys());
     if (p_.d_row_slopes) AddToSlopes(tile);
     if (p_.soft_cap > 0) DifferentiateCap(count);
     if (p_.d_key) {
       Multiply<T>(count, stride_ / kLanes<T>, panel_.rows, {d_logits_, kWidth, 1},
-                  {queries_, stride_}, {d_keys_ + at * stride_, stride_}, Update::kAdd);
+                  {queries_, stride_}, {d_keys_ + at * stride_, stride_}, Update::kAdd, &prefetcher_);
     }
     if (p_.d_query) {
       Multiply<T>(p_.width, vectors, count, {keys_.Finite(first), 1, stride_}, {d_logits_, kWidth},
-                  {d_queries_by_lane_, kWidth}, started_ ? Update::kAdd : Update::kOverwrite);
+                  {d_queries_by_lane_, kWidth}, started_ ? Update::kAdd : Update::kOverwrite, &prefetcher_);
     }
   }
 
@@ -227,6 +242,7 @@ class Pair {
   const ChunkPair* pair_ = nullptr;
   Panel<T> panel_;
   Dropout<T> dropout_;
+  Prefetcher prefetcher_;
   bool started_ = false;
   T max_[kWidth], sum_[kWidth], mean_d_weight_[kWidth], d_log_sum_exp_[kWidth];
 };

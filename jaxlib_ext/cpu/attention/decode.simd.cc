@@ -84,7 +84,13 @@ class Stream {
       const auto rows_of = [&](const Slice& slice, int64_t row, int64_t width) {
         return panel.KeyRows(p_, slice, panel.head[row] / p_.group, tile.keys(), width, key_starts);
       };
+      Prefetcher ahead;
+      const Range next = keys.Within({range.end, range.end + kStreamTile});
+      const int64_t first_head = panel.head[0] / p_.group;
+      const Range key_heads{first_head, first_head + panel.rows / head_rows_};
+      if (!p_.page_table) Foresee(ahead, p_, p_.value, panel.example, tile.keys(), key_heads);
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
+        ahead.Advance(count * p_.value_width * SizeOf(p_.value.type));
         Score(row, rows_of(key, row, p_.width));
       }
       tile.Finish(logits_, spare_);
@@ -94,7 +100,9 @@ class Stream {
       for (int64_t row = 0; row < panel.rows; ++row) {
         result.ScaleRow(row, result.softmax->rescale[row]);
       }
+      if (!p_.page_table) Foresee(ahead, p_, p_.key, panel.example, next, key_heads);
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
+        ahead.Advance(next.size() * p_.width * SizeOf(p_.key.type));
         Sum(row, tile, rows_of(value, row, p_.value_width), result);
       }
     });

@@ -12,10 +12,17 @@ namespace {
 // A block's queries and sums stay in the second-level cache.
 constexpr int64_t kBlockBytes = 256 << 10;
 constexpr int64_t kTasksPerWorker = 6;
+constexpr int64_t kKeysAhead = 4 * kKeyTile;
 
 struct BlockShape {
   const AttentionProblem& problem;
   int64_t panels;
+};
+
+// Some of one key head's query rows.
+struct Task {
+  int64_t example, key_head;
+  Range rows;
 };
 
 template <class T>
@@ -31,10 +38,13 @@ class Block {
         keys_(arena.Take<T>(kKeyTile, Padded<T>(p_.width))),
         values_(arena, kKeyTile, p_.value_width) {}
 
-  void Run(int64_t example, int64_t key_head, int64_t first_row, int64_t rows) {
+  // `next` is the task that this worker will probably get next.
+  void Run(const Task& task, const Task& next) {
+    const int64_t example = task.example, key_head = task.key_head;
+    const int64_t first_row = key_head * p_.queries * p_.group + task.rows.begin;
     int64_t panels = 0;
     Range seen{0, 0};
-    EachPanel<T>(rows, [&](int64_t first, int64_t count) {
+    EachPanel<T>(task.rows.size(), [&](int64_t first, int64_t count) {
       State& state = states_[panels];
       state.queries = queries_ + panels * kWidth * p_.width;
       state.sums = sums_ + panels * kWidth * p_.value_width;
@@ -44,6 +54,7 @@ class Block {
       ++panels;
     });
     const Slice key = p_.key.Select(p_.batch, example), value = p_.value.Select(p_.batch, example);
+    bool foreseen = false;
     EachTile(seen, kKeyTile, [&](Range range) {
       bool staged = false;
       for (State* state = states_; state < states_ + panels; ++state) {
@@ -57,6 +68,12 @@ class Block {
           values_.Read(panel.KeyRows(p_, value, key_head, range, p_.value_width, starts),
                        range.begin);
           staged = true;
+          // Late enough for the cache to keep them, and early enough for them to arrive.
+          if (!foreseen && seen.end - range.end < kKeysAhead) {
+            ForeseeEnd(task, next);
+            foreseen = true;
+          }
+          ForeseeKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}), {key_head, key_head + 1});
         }
         Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Padded<T>(p_.width));
       }
@@ -75,6 +92,18 @@ class Block {
     bool started;
   };
 
+  void ForeseeEnd(const Task& task, const Task& next) {
+    const auto rows = [&](const Tensor& tensor, const Task& of) {
+      Foresee(prefetcher_, p_, tensor, of.example, {of.rows.begin / p_.group, CeilDiv(of.rows.end, p_.group)},
+              {of.key_head * p_.group, (of.key_head + 1) * p_.group});
+    };
+    rows(p_.output, task);
+    if (next.rows.empty()) return;
+    rows(p_.query, next);
+    const int64_t first = Max(0, next.rows.begin / p_.group - p_.left_window);
+    ForeseeKeys(prefetcher_, p_, next.example, {first, Min(p_.keys, first + kKeyTile)}, {next.key_head, next.key_head + 1});
+  }
+
   void Start(State& state) const {
     state.softmax.Reset();
     state.dropout.Assign(p_, state.panel);
@@ -85,10 +114,10 @@ class Block {
                         {state.queries, kWidth}, p_.scale);
   }
 
-  void Attend(State& state, const Tile<T>& tile, const T* keys) const {
+  void Attend(State& state, const Tile<T>& tile, const T* keys) {
     const int64_t count = tile.keys().size(), vectors = state.panel.vectors;
     Multiply<T>(count, vectors, p_.width, {keys, Padded<T>(p_.width), 1}, {state.queries, kWidth},
-                {logits_, kWidth}, Update::kOverwrite);
+                {logits_, kWidth}, Update::kOverwrite, &prefetcher_);
     tile.Finish(logits_, spare_);
     if (!values_.finite()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
     state.softmax.Update(p_, vectors, count, logits_);
@@ -96,7 +125,7 @@ class Block {
     Multiply<T>(p_.value_width, vectors, count,
                 {values_.Finite(tile.keys().begin), 1, values_.stride()}, {logits_, kWidth},
                 {state.sums, kWidth}, state.started ? Update::kAdd : Update::kOverwrite,
-                state.softmax.rescale);
+                &prefetcher_, state.softmax.rescale);
     if (!values_.finite()) {
       values_.AddLeftOut(tile.keys(), state.panel.rows, spare_, state.sums, 1, kWidth);
     }
@@ -124,6 +153,7 @@ class Block {
   State* states_;
   T *queries_, *sums_, *logits_, *spare_, *keys_;
   Staged<T> values_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace
@@ -143,12 +173,14 @@ void AttendForward(const AttentionProblem& p, const Team& team) {
   const int64_t block_rows = shape.panels * kPanelWidth<T>, blocks = CeilDiv(rows, block_rows);
 
   const Workspaces<Block<T>, BlockShape> workspaces(workers, shape);
-  team.Run(workers, 1, heads * blocks, [&](int worker, int64_t, int64_t task) {
+  const auto task_at = [&](int64_t index) {
+    if (index >= heads * blocks) return Task{};
     // Later rows see more keys under a causal mask, and long tasks should start first.
-    const int64_t first = (blocks - 1 - task % blocks) * block_rows, head = task / blocks;
-    const int64_t key_head = head % p.key_heads;
-    workspaces[worker].Run(head / p.key_heads, key_head, key_head * rows + first,
-                           Min(block_rows, rows - first));
+    const int64_t first = (blocks - 1 - index % blocks) * block_rows, head = index / blocks;
+    return Task{head / p.key_heads, head % p.key_heads, {first, Min(first + block_rows, rows)}};
+  };
+  team.Run(workers, 1, heads * blocks, [&](int worker, int64_t, int64_t index) {
+    workspaces[worker].Run(task_at(index), task_at(index + workers));
   });
 }
 

@@ -21,6 +21,21 @@ JAX_EXT_INLINE void EachTile(Range keys, int64_t size, const Function& function)
   }
 }
 
+// Queues some positions of some consecutive heads of a (length, heads, width) tensor.
+inline void Foresee(Prefetcher& prefetcher, const AttentionProblem& p, const Tensor& tensor,
+                    int64_t example, Range positions, Range heads) {
+  if (!tensor || positions.empty()) return;
+  const Slice slice = tensor.Select(p.batch, example);
+  const int64_t head_bytes = tensor.dims[tensor.rank - 1] * SizeOf(tensor.type);
+  prefetcher.Add(slice.At(positions.begin, heads.begin), positions.size(), slice.stride[0], heads.size() * head_bytes);
+}
+
+inline void ForeseeKeys(Prefetcher& prefetcher, const AttentionProblem& p, int64_t example, Range keys, Range key_heads) {
+  if (p.page_table) return;
+  Foresee(prefetcher, p, p.key, example, keys, key_heads);
+  Foresee(prefetcher, p, p.value, example, keys, key_heads);
+}
+
 // The rows of a batch element are numbered by key head, then position, then head in the group.
 // Heads that share keys are thus neighbours, and share the work of reading them.
 template <class T>

@@ -1,7 +1,7 @@
 // Products of small matrices that are already in cache.
 #pragma once
 
-#include "jaxlib_ext/cpu/simd/vector.h"
+#include "jaxlib_ext/cpu/matmul/prefetch.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -33,7 +33,7 @@ enum class Update { kOverwrite, kAdd };
 // multiply-adds in order of depth, so its bits do not depend on the other sizes.
 template <class T>
 void Multiply(int64_t rows, int64_t vectors, int64_t depth, Scalars<T> a, Rows<const T> b,
-              Rows<T> c, Update update, const T* column_scale = nullptr);
+              Rows<T> c, Update update, Prefetcher* prefetcher = nullptr, const T* column_scale = nullptr);
 
 // c[i * c_row_stride + j * c_column_stride] = a[i] . b[j], for rows of `width` elements. Only
 // those of `a` need padding, with zeros. This is the faster product when `a` has too few rows to

@@ -41,19 +41,21 @@ JAX_EXT_INLINE void MultiplyTile(int64_t depth, Scalars<T> a, Rows<const T> b, R
 
 template <int Height, int Width, class T>
 [[gnu::noinline]] void MultiplyTiles(int64_t tiles, int64_t depth, Scalars<T> a, Rows<const T> b,
-                                     Rows<T> c, Update update, const T* column_scale) {
+                                     Rows<T> c, Update update, Prefetcher* prefetcher, const T* column_scale) {
   for (; tiles > 0; --tiles, a.data += Height * a.row_stride, c.data += Height * c.stride) {
-    MultiplyTile<Height, Width>(depth, a, b, c, update, column_scale);
+    // Two bytes for each cycle of arithmetic, which one core can get from memory.
+    if (prefetcher) prefetcher->Advance(depth * Height * Width);
+    MultiplyTile<Height, Width>(depth, a, b, c,  update,column_scale);
   }
 }
 
 template <int Width, class T>
 void MultiplyPanel(int64_t rows, int64_t depth, Scalars<T> a, Rows<const T> b, Rows<T> c,
-                   Update update, const T* column_scale) {
+                   Update update, Prefetcher* prefetcher, const T* column_scale) {
   const auto run = [&](int64_t tiles, int64_t height) {
     if (tiles == 0) return;
     WithConstant<kTileRows>(height, [&](auto constant) {
-      MultiplyTiles<constant(), Width>(tiles, depth, a, b, c, update, column_scale);
+      MultiplyTiles<constant(), Width>(tiles, depth, a, b, c, update, prefetcher, column_scale);
     });
     a.data += tiles * height * a.row_stride;
     c.data += tiles * height * c.stride;
@@ -109,12 +111,12 @@ void MultiplyTransposedRows(int64_t b_rows, int64_t width, Rows<const T> a, Rows
 
 template <class T>
 void Multiply(int64_t rows, int64_t vectors, int64_t depth, Scalars<T> a, Rows<const T> b,
-              Rows<T> c, Update update, const T* column_scale) {
+              Rows<T> c, Update update, Prefetcher* prefetcher, const T* column_scale) {
   while (vectors > 0) {
     // Panels of nearly equal width: a single vector alone would run at half speed.
     const int64_t width = CeilDiv(vectors, CeilDiv(vectors, kPanelVectors));
     WithConstant<kPanelVectors>(width, [&](auto constant) {
-      MultiplyPanel<constant()>(rows, depth, a, b, c, update, column_scale);
+      MultiplyPanel<constant()>(rows, depth, a, b, c, update, prefetcher, column_scale);
     });
     vectors -= width;
     b.data += width * kLanes<T>;
@@ -140,7 +142,7 @@ void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t width, Rows<cons
 
 #define JAX_EXT_INSTANTIATE(T)                                                                  \
   template void Multiply(int64_t, int64_t, int64_t, Scalars<T>, Rows<const T>, Rows<T>, Update, \
-                         const T*);                                                             \
+ Prefetcher*, const T*);                                                             \
   template void MultiplyTransposed(int64_t, int64_t, int64_t, Rows<const T>, Rows<const T>, T*, \
                                    int64_t, int64_t);
 JAX_EXT_INSTANTIATE(float)
