@@ -3,6 +3,7 @@
 import functools
 import itertools
 import tempfile
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from absl.testing import absltest, parameterized
 
 import jax_ext
 from jax_ext import nn, rnn
+from jax_ext._src.operation import CpuBackend
 from tests import harness
 
 jax.config.update("jax_enable_checks", True)
@@ -150,6 +152,12 @@ class TransformationsTest(harness.TestCase):
       self.assertIn("custom_call @jax_ext_", lowered.as_text())
       self.assertNotIn("dot_general", lowered.as_text())
 
+  @parameterized.parameters("grad_of_nested_vmap", "vmap_of_grad_of_vmap", "jacrev", "grad_of_grad")
+  def test_blockwise(self, transformation):
+    function, arguments = OPERATIONS["attention"]
+    transformed = (ON_KERNELS | OTHERS)[transformation](functools.partial(function, "blockwise"))
+    self.assert_close(jax.jit(transformed)(*arguments), expected("attention", transformation))
+
   @parameterized.product(operation=list(OPERATIONS), disable_jit=(False, True))
   def test_eagerly(self, operation, disable_jit):
     function, arguments = OPERATIONS[operation]
@@ -163,6 +171,19 @@ class TransformationsTest(harness.TestCase):
     function, arguments = OPERATIONS[operation]
     traced = jax.jit(grad(functools.partial(function, None))).trace(*arguments)
     self.assertNotIn("@jax_ext_", traced.lower(lowering_platforms=(platform,)).as_text())
+
+  @parameterized.parameters(*OPERATIONS)
+  def test_the_plain_path_behind_the_primitives(self, operation):
+    """What a device without kernels runs."""
+    function, arguments = OPERATIONS[operation]
+    missing = mock.patch.object(CpuBackend, "why_not", return_value="switched off")
+    self.addCleanup(jax.clear_caches)
+    jax.clear_caches()
+    with missing:
+      transformed = ON_KERNELS["vmap_of_grad_of_vmap"](functools.partial(function, None))
+      lowered = jax.jit(transformed).lower(*arguments)
+    self.assertNotIn("@jax_ext_", lowered.as_text())
+    self.assert_close(lowered.compile()(*arguments), expected(operation, "vmap_of_grad_of_vmap"))
 
   @parameterized.parameters(*OPERATIONS)
   def test_strict_settings_and_donation(self, operation):

@@ -161,64 +161,63 @@ def _absorb(block: Block, peak: jax.Array, total: jax.Array, sums: jax.Array) ->
   )
 
 
+def _block_gradients(
+  block: Callable[..., Block], rows: Arrays, batches: dict[str, tuple[int, ...]]
+) -> Arrays:
+  """One block's terms of the gradients of the operands in `batches`, with those batch axes.
+
+  Given each row's peak and total, blocks are independent, and JAX differentiates each by itself.
+  """
+  own, problem = block().operands, block().problem
+  rank = own["query"].ndim - 3
+  peak, total, d_total = (
+    by_head(own, rows[name][..., None]) for name in ("row_max", "row_sum", "d_row_sum")
+  )
+  d_output = by_head(own, rows["d_output"]).astype(total.dtype)
+
+  def share_of_loss(varied: Arrays) -> jax.Array:
+    moved = block(**varied)
+    weights = softmax.weights(problem, moved.logits(), peak) / total
+    return (weights * d_total).sum() + (moved.mix(weights) * d_output).sum()
+
+  shapes = {name: (*batch, *own[name].shape[rank:]) for name, batch in batches.items()}
+  varied = {
+    name: own[name].astype(total.dtype) + jnp.zeros(shape, total.dtype)
+    for name, shape in shapes.items()
+  }
+  gradients = jax.grad(share_of_loss)(varied)
+  return {derivative_name(name): sum_to(gradients[name], shape) for name, shape in shapes.items()}
+
+
 def _backward(problem: Problem, arrays: Arrays, wanted: Shapes) -> Arrays:
-  """Given a row's peak and total, its blocks are independent, and JAX differentiates each."""
   operands = {name: array for name, array in arrays.items() if name in AXES}
   rank, empty = arrays["query"].ndim - 3, arrays["row_sum"] == 0
+  batches = {primal_name(name): shape.shape[:rank] for name, shape in wanted.items()}
   batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
   per_row = {
-    "row_max": arrays["row_max"],
+    "row_max": jnp.broadcast_to(arrays["row_max"], (*batch, *empty.shape[rank:])),
     "row_sum": jnp.where(empty, 1, arrays["row_sum"]),
     "d_row_sum": jnp.where(empty, 0, softmax.total_weight_gradient(arrays)),
     "d_output": arrays["d_output"] if "d_output" in arrays else jnp.zeros_like(arrays["output"]),
   }
 
-  def of_block(gradients: Arrays, rows: _Span, keys: _Span, block_of: Callable[..., Any]) -> Arrays:
-    cut = rows.cut(per_row)
-    peak, total, d_total = (by_head(operands, cut[name][..., None]) for name in list(cut)[:3])
-    peak = jnp.broadcast_to(peak, (*batch, *peak.shape[rank:]))
-
-    def share_of_loss(varied: Arrays) -> jax.Array:
-      block = block_of(**varied)
-      weights = softmax.weights(problem, block.logits(), peak) / total
-      d_output = by_head(operands, cut["d_output"]).astype(weights.dtype)
-      return (weights * d_total).sum() + (block.mix(weights) * d_output).sum()
-
-    own = block_of().operands
-    varied = {
-      name: jnp.broadcast_to(own[name], jnp.broadcast_shapes(own[name].shape, shape)).astype(
-        total.dtype
-      )
-      for name in own
-      if derivative_name(name) in gradients
-      for shape in [(*gradients[derivative_name(name)].shape[:rank], *own[name].shape[rank:])]
-    }
-    parts = {
-      derivative_name(name): sum_to(
-        part, (*gradients[derivative_name(name)].shape[:rank], *part.shape[rank:])
-      )
-      for name, part in jax.grad(share_of_loss)(varied).items()
-    }
-    return _update(gradients, parts, (rows, keys), add=True)
-
   def take_rows(gradients: Arrays, rows: _Span) -> Arrays:
     def take_keys(gradients: Arrays, keys: _Span) -> Arrays:
       def block(**varied: jax.Array) -> Block:
-        cut = _restricted(
-          _operands_of(problem, operands, rows, keys), rows.index[:, None] >= rows.first_new
-        )
+        new_rows = rows.index[:, None] >= rows.first_new
+        cut = _restricted(_operands_of(problem, operands, rows, keys), new_rows)
         return Block(problem, {**cut, **varied}, rows.index, keys.index)
 
-      return _unless_hidden(
-        block, lambda gradients: of_block(gradients, rows, keys, block), gradients
-      )
+      def add_terms(gradients: Arrays) -> Arrays:
+        terms = _block_gradients(block, rows.cut(per_row), batches)
+        return _update(gradients, terms, (rows, keys), add=True)
+
+      return _unless_hidden(block, add_terms, gradients)
 
     return _loop("s", operands["key"].shape[-3], _KEY_BLOCK, take_keys, gradients)
 
-  zeros = {name: jnp.zeros_like(shape) for name, shape in wanted.items()}
-  return _loop(
-    "t", operands["query"].shape[-3], _QUERY_BLOCK, take_rows, varying_like(zeros, arrays)
-  )
+  zeros = varying_like({name: jnp.zeros_like(shape) for name, shape in wanted.items()}, arrays)
+  return _loop("t", operands["query"].shape[-3], _QUERY_BLOCK, take_rows, zeros)
 
 
 class Blockwise(Backend):

@@ -88,7 +88,8 @@ class Pair {
     const Range head{pair_->key_head, pair_->key_head + 1};
     Foresee(prefetcher_, p_, pair_->gradients.key, pair_->example, needed, head);
     Foresee(prefetcher_, p_, pair_->gradients.value, pair_->example, needed, head);
-    ForeseeKeys(prefetcher_, p_, pair_->example, {needed.end, Min(needed.end + kKeyTile, pair_->end_key)}, head);
+    ForeseeKeys(prefetcher_, p_, pair_->example,
+                {needed.end, Min(needed.end + kKeyTile, pair_->end_key)}, head);
   }
 
   void AddStaged(const Tensor& gradient, const T* sums, int64_t width, T scale) const {
@@ -175,7 +176,8 @@ class Pair {
                 {queries_by_lane_, kWidth}, {weights_, kWidth}, Update::kOverwrite, &prefetcher_);
     tile.Finish(weights_, d_logits_, cap_slopes_);
     Multiply<T>(count, vectors, p_.value_width, {values_ + at * value_stride_, value_stride_, 1},
-                {d_outputs_by_lane_, kWidth}, {d_logits_, kWidth}, Update::kOverwrite, &prefetcher_);
+                {d_outputs_by_lane_, kWidth}, {d_logits_, kWidth}, Update::kOverwrite,
+                &prefetcher_);
     const T boost = 1 / (1 - p_.dropout_rate);
     if (p_.dropout_seeds) dropout_.Apply(panel_, tile.keys(), d_logits_, boost);
     DifferentiateSoftmax(count);
@@ -190,11 +192,13 @@ class Pair {
     if (p_.soft_cap > 0) DifferentiateCap(count);
     if (p_.d_key) {
       Multiply<T>(count, stride_ / kLanes<T>, panel_.rows, {d_logits_, kWidth, 1},
-                  {queries_, stride_}, {d_keys_ + at * stride_, stride_}, Update::kAdd, &prefetcher_);
+                  {queries_, stride_}, {d_keys_ + at * stride_, stride_}, Update::kAdd,
+                  &prefetcher_);
     }
     if (p_.d_query) {
       Multiply<T>(p_.width, vectors, count, {keys_.Finite(first), 1, stride_}, {d_logits_, kWidth},
-                  {d_queries_by_lane_, kWidth}, started_ ? Update::kAdd : Update::kOverwrite, &prefetcher_);
+                  {d_queries_by_lane_, kWidth}, started_ ? Update::kAdd : Update::kOverwrite,
+                  &prefetcher_);
     }
   }
 

@@ -73,7 +73,8 @@ class Block {
             ForeseeEnd(task, next);
             foreseen = true;
           }
-          ForeseeKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}), {key_head, key_head + 1});
+          ForeseeKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}),
+                      {key_head, key_head + 1});
         }
         Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Padded<T>(p_.width));
       }
@@ -94,14 +95,16 @@ class Block {
 
   void ForeseeEnd(const Task& task, const Task& next) {
     const auto rows = [&](const Tensor& tensor, const Task& of) {
-      Foresee(prefetcher_, p_, tensor, of.example, {of.rows.begin / p_.group, CeilDiv(of.rows.end, p_.group)},
+      Foresee(prefetcher_, p_, tensor, of.example,
+              {of.rows.begin / p_.group, CeilDiv(of.rows.end, p_.group)},
               {of.key_head * p_.group, (of.key_head + 1) * p_.group});
     };
     rows(p_.output, task);
     if (next.rows.empty()) return;
     rows(p_.query, next);
     const int64_t first = Max(0, next.rows.begin / p_.group - p_.left_window);
-    ForeseeKeys(prefetcher_, p_, next.example, {first, Min(p_.keys, first + kKeyTile)}, {next.key_head, next.key_head + 1});
+    ForeseeKeys(prefetcher_, p_, next.example, {first, Min(p_.keys, first + kKeyTile)},
+                {next.key_head, next.key_head + 1});
   }
 
   void Start(State& state) const {

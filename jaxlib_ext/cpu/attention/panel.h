@@ -27,10 +27,12 @@ inline void Foresee(Prefetcher& prefetcher, const AttentionProblem& p, const Ten
   if (!tensor || positions.empty()) return;
   const Slice slice = tensor.Select(p.batch, example);
   const int64_t head_bytes = tensor.dims[tensor.rank - 1] * SizeOf(tensor.type);
-  prefetcher.Add(slice.At(positions.begin, heads.begin), positions.size(), slice.stride[0], heads.size() * head_bytes);
+  prefetcher.Add(slice.At(positions.begin, heads.begin), positions.size(), slice.stride[0],
+                 heads.size() * head_bytes);
 }
 
-inline void ForeseeKeys(Prefetcher& prefetcher, const AttentionProblem& p, int64_t example, Range keys, Range key_heads) {
+inline void ForeseeKeys(Prefetcher& prefetcher, const AttentionProblem& p, int64_t example,
+                        Range keys, Range key_heads) {
   if (p.page_table) return;
   Foresee(prefetcher, p, p.key, example, keys, key_heads);
   Foresee(prefetcher, p, p.value, example, keys, key_heads);

@@ -33,7 +33,8 @@ enum class Update { kOverwrite, kAdd };
 // multiply-adds in order of depth, so its bits do not depend on the other sizes.
 template <class T>
 void Multiply(int64_t rows, int64_t vectors, int64_t depth, Scalars<T> a, Rows<const T> b,
-              Rows<T> c, Update update, Prefetcher* prefetcher = nullptr, const T* column_scale = nullptr);
+              Rows<T> c, Update update, Prefetcher* prefetcher = nullptr,
+              const T* column_scale = nullptr);
 
 // c[i * c_row_stride + j * c_column_stride] = a[i] . b[j], for rows of `width` elements. Only
 // those of `a` need padding, with zeros. This is the faster product when `a` has too few rows to

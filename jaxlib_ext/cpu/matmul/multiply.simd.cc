@@ -41,11 +41,12 @@ JAX_EXT_INLINE void MultiplyTile(int64_t depth, Scalars<T> a, Rows<const T> b, R
 
 template <int Height, int Width, class T>
 [[gnu::noinline]] void MultiplyTiles(int64_t tiles, int64_t depth, Scalars<T> a, Rows<const T> b,
-                                     Rows<T> c, Update update, Prefetcher* prefetcher, const T* column_scale) {
+                                     Rows<T> c, Update update, Prefetcher* prefetcher,
+                                     const T* column_scale) {
   for (; tiles > 0; --tiles, a.data += Height * a.row_stride, c.data += Height * c.stride) {
     // Two bytes for each cycle of arithmetic, which one core can get from memory.
     if (prefetcher) prefetcher->Advance(depth * Height * Width);
-    MultiplyTile<Height, Width>(depth, a, b, c,  update,column_scale);
+    MultiplyTile<Height, Width>(depth, a, b, c, update, column_scale);
   }
 }
 
@@ -142,7 +143,7 @@ void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t width, Rows<cons
 
 #define JAX_EXT_INSTANTIATE(T)                                                                  \
   template void Multiply(int64_t, int64_t, int64_t, Scalars<T>, Rows<const T>, Rows<T>, Update, \
- Prefetcher*, const T*);                                                             \
+                         Prefetcher*, const T*);                                                \
   template void MultiplyTransposed(int64_t, int64_t, int64_t, Rows<const T>, Rows<const T>, T*, \
                                    int64_t, int64_t);
 JAX_EXT_INSTANTIATE(float)

@@ -102,13 +102,23 @@ JAX_EXT_INLINE V MultiplyAdd(V a, V b, V c) {
 #endif
 }
 
-// These two return `b` where either is NaN.
+// These two return `b` where either is NaN, as x86 does in one instruction.
 template <class V>
 JAX_EXT_INLINE V Larger(V a, V b) {
+#if defined(JAX_EXT_ISA_AVX512)
+  if constexpr (sizeof(a[0]) == 4) return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(JAX_EXT_ISA_AVX2)
+  if constexpr (sizeof(a[0]) == 4) return _mm256_max_ps(a, b);
+#endif
   return a > b ? a : b;
 }
 template <class V>
 JAX_EXT_INLINE V Smaller(V a, V b) {
+#if defined(JAX_EXT_ISA_AVX512)
+  if constexpr (sizeof(a[0]) == 4) return _mm512_maskz_min_ps(0xffff, a, b);
+#elif defined(JAX_EXT_ISA_AVX2)
+  if constexpr (sizeof(a[0]) == 4) return _mm256_min_ps(a, b);
+#endif
   return a < b ? a : b;
 }
 
