@@ -12,7 +12,7 @@ SUITES = ("attention", "options", "memory", "recurrent", "compilation", "activat
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
-  parser.add_argument("--rounds", type=int, default=7, help="turns that each contender takes")
+  parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
   options = parser.parse_args()
   if unknown := set(options.suites) - set(SUITES):
     parser.error(f"expected suites among {', '.join(SUITES)}, got {', '.join(unknown)}")

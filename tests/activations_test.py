@@ -80,7 +80,7 @@ class AccuracyTest(harness.TestCase):
       flushed = (got == 0) & (np.abs(wanted) - 8 * unit < limits.tiny)
       self.assertLessEqual((np.abs(got - wanted) / unit)[~flushed].max(), 8)
 
-  @parameterized.product(name=NAMES, dtype=("float16", "float32", "float64"))
+  @harness.product(name=NAMES, dtype=("float16", "float32", "float64"))
   def test_limits(self, name, dtype):
     with jax.enable_x64(dtype == "float64"):
       values, slopes = derivatives(function_in(nn, name), 1)(jnp.array([-INF, INF, np.nan], dtype))
@@ -163,7 +163,7 @@ class TypesTest(harness.TestCase):
     self.assert_close(nn.softplus(np.int64([2**40])), [2.0**40])
     self.assert_close(nn.sigmoid(2**40), 1)
 
-  @parameterized.product(name=NAMES, x64=(False, True))
+  @harness.product(name=NAMES, x64=(False, True))
   def test_types_and_weakness_are_kept(self, name, x64):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
       for x in (1.5, jnp.float32(1.5), jnp.bfloat16(1.5), jnp.ones((0, 2), jnp.float16)):

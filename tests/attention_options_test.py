@@ -43,7 +43,7 @@ def everything(batch, queries, keys, heads):
 
 
 class TogetherTest(harness.TestCase):
-  @parameterized.product(queries=(2, 701), implementation=IMPLEMENTATIONS)
+  @harness.product(queries=(2, 701), implementation=IMPLEMENTATIONS)
   def test_every_option_at_once_with_garbage_in_the_padding(self, queries, implementation):
     case = sized(1, queries, 1100, 4, 2, 8, **everything(1, queries, 1100, 4))
     expected = case.expected()
@@ -101,9 +101,7 @@ class TogetherTest(harness.TestCase):
 
 
 class CacheTest(harness.TestCase):
-  @parameterized.product(
-    cache_type=("float32", "bfloat16", "float16"), implementation=IMPLEMENTATIONS
-  )
+  @harness.product(cache_type=("float32", "bfloat16", "float16"), implementation=IMPLEMENTATIONS)
   def test_steps_on_a_cache_of_garbage_equal_one_causal_call(self, cache_type, implementation):
     case = sized(2, 600, 600, 4, 2, 16, is_causal=True, key_value_starts=[0, 3])
     query, key, value = (x.astype(jnp.dtype(cache_type)) for x in case.arrays.values())
@@ -127,7 +125,7 @@ class CacheTest(harness.TestCase):
     )
     self.assertLess(compiled.memory_analysis().temp_size_in_bytes, cache.size)
 
-  @parameterized.product(
+  @harness.product(
     (
       {"page_size": 16, "queries": 1, "dtype": "float32"},
       {"page_size": 5, "queries": 2, "dtype": "bfloat16"},
@@ -229,7 +227,7 @@ class DropoutTest(harness.TestCase):
   def test_the_draws_follow_positions(self):
     np.testing.assert_array_equal(self.kept(query_offset=100)[:, :, :156], self.kept()[:, :, 100:])
 
-  @parameterized.product(implementation=harness.FUSED)
+  @harness.product(implementation=harness.FUSED)
   def test_threads_change_no_bit(self, implementation):
     run = sized(1, 701, 1100, 4, 2, 8, **everything(1, 701, 1100, 4)).compile(implementation)
     first = run()

@@ -1,9 +1,13 @@
 """What all suites share: the device check, runs on each instruction set, and comparisons."""
 
+import collections
 import contextlib
 import functools
+import itertools
+import math
 import os
 import pathlib
+import random
 import subprocess
 import sys
 
@@ -24,6 +28,7 @@ except RuntimeError as error:
 jax.config.update("jax_default_matmul_precision", "highest")
 
 FUSED = ("cpu",) if DEVICE == "cpu" else (None,)
+THOROUGH = bool(os.environ.get("JAX_EXT_TEST_THOROUGH"))
 ROOT = pathlib.Path(__file__).parent.parent
 
 
@@ -70,6 +75,27 @@ def for_each(*implementations):
     return run
 
   return decorate
+
+
+def sample(cases, every):
+  """All the cases in a thorough run, and otherwise a seeded share of them."""
+  cases = list(cases)
+  if THOROUGH:
+    return cases
+  chosen = random.Random(0).sample(range(len(cases)), math.ceil(len(cases) / every))
+  return [cases[index] for index in sorted(chosen)]
+
+
+def product(*groups, **axes):
+  """As `parameterized.product`, but a quick run takes a third of the cases off the CPU kernels.
+
+  Those are slow only because XLA must compile them.
+  """
+  groups += tuple([{name: value} for value in values] for name, values in axes.items())
+  cases = [dict(collections.ChainMap(*parts)) for parts in itertools.product(*groups)]
+  on_kernels = [case for case in cases if case.get("implementation") == "cpu"]
+  others = [case for case in cases if case.get("implementation") != "cpu"]
+  return parameterized.parameters(on_kernels + sample(others, 3))
 
 
 def run_python(code, **variables):

@@ -1,6 +1,7 @@
 """The contract of `nn.dot_product_attention`, which every implementation must meet."""
 
 import functools
+import itertools
 import sys
 
 import jax
@@ -42,14 +43,14 @@ class AttentionTestCase(harness.TestCase):
 
 class OracleTest(AttentionTestCase):
   @parameterized.parameters(
-    [(name, seed) for name in ("xla", "blockwise") for seed in range(24)]
-    + [(name, seed) for name in harness.FUSED for seed in range(180)]
+    harness.sample(itertools.product(("xla", "blockwise"), range(24)), 3)
+    + harness.sample(itertools.product(harness.FUSED, range(180)), 2)
   )
   def test_drawn_problems(self, implementation, seed):
     dtype = jnp.dtype(TYPES[seed % len(TYPES)])
     self.check(attention_cases.drawn(seed, dtype), implementation)
 
-  @parameterized.product(
+  @harness.product(
     (
       {"sizes": (1, 1100, 1100, 2, 1, 16), "options": {"is_causal": True}},
       {"sizes": (2, 600, 1300, 1, 1, 8), "options": {"local_window_size": (300, 40)}},
@@ -63,7 +64,7 @@ class OracleTest(AttentionTestCase):
   def test_problems_of_many_tiles(self, sizes, options, implementation):
     self.check(sized(*sizes, **options), implementation)
 
-  @parameterized.product(axes=list(range(16)), implementation=harness.FUSED)
+  @harness.product(axes=list(range(16)), implementation=harness.FUSED)
   def test_every_broadcast_of_bias_and_mask(self, axes, implementation):
     random = np.random.default_rng(axes)
     shape = [size if axes >> i & 1 else 1 for i, size in enumerate((2, 4, 530, 520))]
@@ -75,7 +76,7 @@ class OracleTest(AttentionTestCase):
     document = np.searchsorted([50, 64, 200], np.arange(300), "right")
     self.check(sized(1, 300, 300, 2, 2, 8, mask=document[:, None] == document), implementation)
 
-  @parameterized.product(
+  @harness.product(
     bias_type=("bfloat16", "float16", "float32"),
     dtype=("bfloat16", "float32"),
     implementation=harness.FUSED,
@@ -137,7 +138,7 @@ class HiddenKeysTest(AttentionTestCase):
     huge = jnp.array([2**32 - 1], jnp.uint32)
     self.assert_close(averages(implementation, query_seq_lengths=huge), [3, 3, 3])
 
-  @parameterized.product(
+  @harness.product(
     garbage=(np.nan, np.inf),
     hidden_by=("lengths", "mask", "bias"),
     queries=(2, 70),
@@ -162,7 +163,7 @@ class HiddenKeysTest(AttentionTestCase):
       case.arrays["bias"][~mask] = garbage
     self.check(case, implementation, expected)
 
-  @parameterized.product(name=("key", "value"), length=(3, 100), implementation=IMPLEMENTATIONS)
+  @harness.product(name=("key", "value"), length=(3, 100), implementation=IMPLEMENTATIONS)
   def test_nan_reaches_only_the_rows_that_see_it(self, name, length, implementation):
     case, at = sized(1, length, length, 1, 1, 16, is_causal=True), length * 2 // 3
     expected = case.expected()
@@ -186,20 +187,20 @@ class HiddenKeysTest(AttentionTestCase):
 
 
 class ExtremesTest(AttentionTestCase):
-  @parameterized.product(queries=(1, 40), implementation=IMPLEMENTATIONS)
+  @harness.product(queries=(1, 40), implementation=IMPLEMENTATIONS)
   def test_huge_logits(self, queries, implementation):
     case = sized(1, queries, 90, 2, 2, 24)
     case.arrays["query"] *= 1e5
     case.arrays["key"] *= 1e5
     self.check(case, implementation)
 
-  @parameterized.product(bias=(-1e9, 1e9, np.finfo(np.float32).min), implementation=IMPLEMENTATIONS)
+  @harness.product(bias=(-1e9, 1e9, np.finfo(np.float32).min), implementation=IMPLEMENTATIONS)
   def test_huge_bias_on_every_key_leaves_uniform_weights(self, bias, implementation):
     case = sized(1, 3, 70, 1, 1, 4, bias=np.full((3, 70), bias, np.float32))
     case.arrays["query"] *= 0
     self.check(case, implementation)
 
-  @parameterized.product(scale=(0.0, -1.0, 3.0, 1e-30, 1e20), implementation=IMPLEMENTATIONS)
+  @harness.product(scale=(0.0, -1.0, 3.0, 1e-30, 1e20), implementation=IMPLEMENTATIONS)
   def test_any_scale(self, scale, implementation):
     bias = np.random.default_rng(0).standard_normal((20, 30), np.float32)
     self.check(sized(1, 20, 30, 1, 1, 4, scale=scale, bias=bias, is_causal=True), implementation)
@@ -221,7 +222,7 @@ class ExtremesTest(AttentionTestCase):
       self.assert_close(averages(implementation, local_window_size=size), [3, 3, 3])
       self.assert_close(averages(implementation, local_window_size=(size, 0)), [1, 1.5, 3])
 
-  @parameterized.product(
+  @harness.product(
     sizes=(
       (0, 3, 4, 2, 2, 5, 5),
       (2, 0, 4, 2, 2, 5, 5),
@@ -303,7 +304,7 @@ class ArgumentKindsTest(AttentionTestCase):
     self.assert_close(windowed(1), [1.5, 3, 4])
     self.assert_close(windowed((1, 0)), [1, 1.5, 4])
 
-  @parameterized.product(dtype=("float32", "bfloat16"), implementation=IMPLEMENTATIONS)
+  @harness.product(dtype=("float32", "bfloat16"), implementation=IMPLEMENTATIONS)
   def test_traced_scale_is_differentiable(self, dtype, implementation):
     case = sized(1, 9, 11, 2, 2, 8, dtype=jnp.dtype(dtype), scale=0.7)
     expected = case.expected()

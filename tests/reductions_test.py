@@ -38,7 +38,7 @@ def scalar(function):
 
 
 class ReductionsTest(harness.TestCase):
-  @parameterized.product(name=list(ORACLES), axis=(-1, 0, (0, 2), None))
+  @harness.product(name=list(ORACLES), axis=(-1, 0, (0, 2), None))
   def test_values(self, name, axis):
     x = 3 * normal(4, 5, 6) + np.arange(4, dtype=np.float32)[:, None, None] ** 2
     self.assert_close(getattr(nn, name)(x, axis), ORACLES[name](np.float64(x), axis), 1e-6)
@@ -47,7 +47,7 @@ class ReductionsTest(harness.TestCase):
         getattr(nn, name)(np.float64(x), axis), ORACLES[name](np.float64(x), axis), 1e-14
       )
 
-  @parameterized.product(name=list(ORACLES), masked=(False, True), custom=(False, True))
+  @harness.product(name=list(ORACLES), masked=(False, True), custom=(False, True))
   def test_two_derivatives_are_jaxs(self, name, masked, custom):
     where = np.arange(8).reshape(2, 4) % 3 != 1 if masked else None
 
@@ -59,7 +59,7 @@ class ReductionsTest(harness.TestCase):
     with jax.softmax_custom_jvp(custom):
       self.assert_close(derivatives(nn), expected, 3e-5)
 
-  @parameterized.product(name=list(ORACLES), garbage=(NAN, INF, -INF, 3e38))
+  @harness.product(name=list(ORACLES), garbage=(NAN, INF, -INF, 3e38))
   def test_hidden_elements_poison_nothing(self, name, garbage):
     where = np.array([[True, False, True, True], [False] * 4])
     clean, function = normal(2, 4) / 8, functools.partial(getattr(nn, name), axis=-1, where=where)
@@ -74,14 +74,14 @@ class ReductionsTest(harness.TestCase):
     self.assert_close(gradient(dirty), np.where(where, gradient(clean), 0), 1e-7)
     self.assertFalse(np.isnan(function(dirty)).any())
 
-  @parameterized.product(name=list(ORACLES), size=(5, 5000))
+  @harness.product(name=list(ORACLES), size=(5, 5000))
   def test_nan_is_kept(self, name, size):
     x = normal(3, size)
     x[1, 2] = NAN
     result = np.isnan(getattr(nn, name)(x, -1)).reshape(3, -1)
     np.testing.assert_array_equal(result.mean(1), [0, 1, 0])
 
-  @parameterized.product(name=list(ORACLES), dtype=("float16", "bfloat16", "uint8", "int8"))
+  @harness.product(name=list(ORACLES), dtype=("float16", "bfloat16", "uint8", "int8"))
   def test_narrow_types_are_computed_in_float32(self, name, dtype):
     for x in (jnp.zeros(70_000, dtype), jnp.array([0, 3, 125, 127], dtype)):
       result = getattr(nn, name)(x, 0)
@@ -112,7 +112,7 @@ class ReductionsTest(harness.TestCase):
 
 
 class SoftmaxTest(harness.TestCase):
-  @parameterized.product(size=(3, 3000), divisor=(0.3, 0.7, 1.1, 1.7))
+  @harness.product(size=(3, 3000), divisor=(0.3, 0.7, 1.1, 1.7))
   def test_a_product_fused_into_it(self, size, divisor):
     x = jnp.full(size, -1e9).at[:2].set(jnp.array([1e10, 3e9]))
     first = np.arange(size) == 0
@@ -192,7 +192,7 @@ class StandardizeTest(harness.TestCase):
       self.assert_close(function(x), expected, 5e-7)
     self.assertTrue(np.isfinite(jax.grad(scalar(nn.standardize))(x)).all())
 
-  @parameterized.product(
+  @harness.product(
     given=((), ("mean",), ("variance",), ("mean", "variance")), algorithm=("stable", "fast")
   )
   def test_given_moments_and_their_gradients(self, given, algorithm):

@@ -1,6 +1,7 @@
 """The contract of the recurrent layers, which every implementation must meet."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -38,14 +39,14 @@ class RecurrentTestCase(harness.TestCase):
 
 class OracleTest(RecurrentTestCase):
   @parameterized.parameters(
-    [("xla", seed) for seed in range(12)]
-    + [(name, seed) for name in harness.FUSED for seed in range(180)]
+    harness.sample(itertools.product(["xla"], range(12)), 3)
+    + harness.sample(itertools.product(harness.FUSED, range(180)), 2)
   )
   def test_drawn_problems(self, implementation, seed):
     kind, dtype = list(KINDS)[seed % len(KINDS)], jnp.dtype(TYPES[seed % len(TYPES)])
     self.check(recurrent_cases.drawn(seed, kind, dtype), implementation)
 
-  @parameterized.product(
+  @harness.product(
     (
       {"sizes": (5, 8, 1), "batch": 3, "steps": 300},
       {"sizes": (5, 8, 2), "batch": 500, "steps": 3},
@@ -59,14 +60,14 @@ class OracleTest(RecurrentTestCase):
     layer = KINDS[kind](*sizes, bidirectional=True)
     self.check(sized(layer, batch, steps, lengths=lengths), implementation)
 
-  @parameterized.product(sizes=((0, 4, 3), (2, 0, 3), (2, 4, 0)), implementation=IMPLEMENTATIONS)
+  @harness.product(sizes=((0, 4, 3), (2, 0, 3), (2, 4, 0)), implementation=IMPLEMENTATIONS)
   def test_empty_axes(self, sizes, implementation):
     batch, steps, inputs = sizes
     self.check(sized(rnn.LSTM(inputs, 5, 2, bidirectional=True), batch, steps), implementation)
 
 
 class EdgesTest(RecurrentTestCase):
-  @parameterized.product(kind=("lstm", "gru"), implementation=IMPLEMENTATIONS)
+  @harness.product(kind=("lstm", "gru"), implementation=IMPLEMENTATIONS)
   def test_padding_may_hold_anything(self, kind, implementation):
     lengths = np.array([6, 0, 3, 1])
     case = sized(KINDS[kind](3, 5, 2, bidirectional=True), 4, 6, lengths=lengths)
@@ -78,7 +79,7 @@ class EdgesTest(RecurrentTestCase):
     np.testing.assert_array_equal(clean["gradients"]["x"][padding], 0)
     np.testing.assert_array_equal(clean["inference"][1][:, 1], case.arrays["h_0"][:, 1])
 
-  @parameterized.product(kind=list(KINDS), implementation=harness.FUSED)
+  @harness.product(kind=list(KINDS), implementation=harness.FUSED)
   def test_nan_lasts_until_a_reset_in_its_own_sequence(self, kind, implementation):
     case = sized(KINDS[kind](3, 5), 2, 8, resets=np.broadcast_to(np.arange(8) == 5, (2, 8)))
     expected = case.outputs
@@ -86,7 +87,7 @@ class EdgesTest(RecurrentTestCase):
     for _ in harness.variants(implementation):
       self.assert_close(case.apply(implementation, case.arrays), expected)
 
-  @parameterized.product(kind=("lstm", "gru", "elman_tanh"), implementation=IMPLEMENTATIONS)
+  @harness.product(kind=("lstm", "gru", "elman_tanh"), implementation=IMPLEMENTATIONS)
   def test_saturated_gates(self, kind, implementation):
     for size in (1e4, 1e30):
       case = sized(KINDS[kind](3, 20), 4, 5)
@@ -110,7 +111,7 @@ class EdgesTest(RecurrentTestCase):
     apart = [layer(weights, part)[0] for part in np.split(x, 3, 1)]
     self.assert_close(layer(weights, x, resets=np.arange(9)[None] % 3 == 0)[0], np.hstack(apart))
 
-  @parameterized.product(kind=list(KINDS), implementation=harness.FUSED)
+  @harness.product(kind=list(KINDS), implementation=harness.FUSED)
   def test_single_steps_equal_one_run(self, kind, implementation):
     layer = KINDS[kind](19, 21, 2, implementation=implementation)
     case, state, outputs = sized(layer, 2, 10, states=False), None, []
@@ -119,7 +120,7 @@ class EdgesTest(RecurrentTestCase):
       outputs.append(y)
     self.assert_close([np.hstack(outputs), *jax.tree.leaves(state)], case.outputs)
 
-  @parameterized.product(
+  @harness.product(
     types=(("bfloat16", "float32"), ("float32", "float16"), ("float64", "float32")),
     implementation=IMPLEMENTATIONS,
   )
@@ -145,7 +146,7 @@ class DropoutTest(RecurrentTestCase):
     self.assertAlmostEqual(float((y == 0).mean()), 0.25, delta=0.015)
     np.testing.assert_array_equal(h[0], 1)
 
-  @parameterized.product(implementation=harness.FUSED)
+  @harness.product(implementation=harness.FUSED)
   def test_one_key_drops_the_same_everywhere(self, implementation):
     layer = rnn.LSTM(3, 5, 3, bidirectional=True, dropout=0.5, proj_size=2)
     arrays = sized(layer, 4, 6).arrays

@@ -101,7 +101,7 @@ class ShardingTest(harness.TestCase):
       self.assertNotRegex(compiled.as_text(), "all-gather|all-to-all")
     return compiled.as_text()
 
-  @parameterized.product(name=list(SPLITTABLE | OTHERS), kind=("Auto", "Explicit"))
+  @harness.product(name=list(SPLITTABLE | OTHERS), kind=("Auto", "Explicit"))
   def test_under_jit(self, name, kind):
     function, *rest = problem(name)
     with jax.set_mesh(mesh := make_mesh(kind, kind)):
@@ -124,7 +124,7 @@ class ShardingTest(harness.TestCase):
       functools.partial(function, implementation), *rest, make_mesh(*kinds), len(set(kinds)) == 1
     )
 
-  @parameterized.product(
+  @harness.product(
     name=("batch_and_heads", "heads_with_one_key_head", "lstm_batch"), check_vma=(True, False)
   )
   def test_inside_shard_map(self, name, check_vma):

@@ -142,7 +142,7 @@ def expected(operation, transformation):
 
 
 class TransformationsTest(harness.TestCase):
-  @parameterized.parameters(itertools.product(OPERATIONS, ON_KERNELS | OTHERS))
+  @parameterized.parameters(harness.sample(itertools.product(OPERATIONS, ON_KERNELS | OTHERS), 3))
   def test_agrees_with_plain_jax(self, operation, transformation):
     function, arguments = OPERATIONS[operation]
     transform = (ON_KERNELS | OTHERS)[transformation]
@@ -152,7 +152,9 @@ class TransformationsTest(harness.TestCase):
       self.assertIn("custom_call @jax_ext_", lowered.as_text())
       self.assertNotIn("dot_general", lowered.as_text())
 
-  @parameterized.parameters("grad_of_nested_vmap", "vmap_of_grad_of_vmap", "jacrev", "grad_of_grad")
+  @parameterized.parameters(
+    harness.sample(("grad_of_nested_vmap", "vmap_of_grad_of_vmap", "jacrev", "grad_of_grad"), 2)
+  )
   def test_blockwise(self, transformation):
     function, arguments = OPERATIONS["attention"]
     transformed = (ON_KERNELS | OTHERS)[transformation](functools.partial(function, "blockwise"))
