@@ -2,6 +2,10 @@
 """Sets up, builds, tests and runs jax_ext. Every command first installs what it needs in .venv."""
 
 import argparse
+import concurrent.futures
+import os
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -25,15 +29,30 @@ def setup(extras: list[str]) -> None:
 
 def test(options: list[str]) -> None:
   """Runs the test suites. Takes options for `bazel test`."""
+  _run_suites(sorted(ROOT.glob("tests/*_test.py")), options)
+
+
+def thorough(options: list[str]) -> None:
+  """Runs every case of the suites of which `test` takes a seeded share."""
+  sampling = re.compile(r"harness\.(sample|product)")
+  suites = [path for path in ROOT.glob("tests/*_test.py") if sampling.search(path.read_text())]
+  _run_suites(sorted(suites), options, JAX_EXT_TEST_THOROUGH="1")
+
+
+def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str) -> None:
   environment.prepare("test")
   if bazel := tools.find_bazel():
-    run(*bazel, "test", "//tests/...", *options, JAX_EXT_PYTHON=str(PYTHON))
+    settings = [f"--test_env={name}={value}" for name, value in variables.items()]
+    targets = [f"//tests:{suite.stem}" for suite in suites]
+    run(*bazel, "test", *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
     return
   print("Bazel is not available for this machine: running the same suites with pytest.")
   if options:
     sys.exit(f"These options need Bazel: {' '.join(options)}")
   setup([])
-  run(PYTHON, "-m", "pytest", "--quiet", *sorted(ROOT.glob("tests/*_test.py")))
+  # A process for each suite, as under Bazel: they set JAX's options, and fill its caches.
+  with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    list(pool.map(lambda suite: run(PYTHON, "-m", "pytest", "--quiet", suite, **variables), suites))
 
 
 def wheel(options: list[str]) -> None:
@@ -59,10 +78,10 @@ def bench(options: list[str]) -> None:
 
 
 def main() -> None:
-  commands = {command.__name__: command for command in (demo, test, setup, wheel, bench)}
+  commands = {command.__name__: command for command in (demo, test, thorough, setup, wheel, bench)}
   parser = argparse.ArgumentParser(
     description=__doc__,
-    epilog="\n".join(f"{name:7}{command.__doc__}" for name, command in commands.items()),
+    epilog="\n".join(f"{name:10}{command.__doc__}" for name, command in commands.items()),
     formatter_class=argparse.RawDescriptionHelpFormatter,
   )
   parser.add_argument("command", choices=commands)

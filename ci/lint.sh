@@ -8,12 +8,14 @@ import contextlib, sys, environment, tools
 with contextlib.redirect_stdout(sys.stderr):
   environment.prepare("lint")
   folder = tools.install_program("buildifier", "buildifier")
-print(folder / "bin" / "buildifier" if folder else "buildifier")')
+print(folder / "bin" / "buildifier" if folder else "")')
+# Where conda-forge has none for this machine, Bazel's makers publish it on npm too.
+if [[ $buildifier ]]; then command=("$buildifier"); else command=(npx --yes @bazel/buildifier); fi
 tracked() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 native() { tracked '*.cc' '*.h' | xargs -0 .venv/bin/clang-format "$@"; }
 # The stand-ins exist to call the native rules that buildifier warns of.
 starlark() {
-  tracked '*.bazel' '*.bzl' '*WORKSPACE' ':!third_party/rules_*' | xargs -0 "$buildifier" "$@"
+  tracked '*.bazel' '*.bzl' '*WORKSPACE' ':!third_party/rules_*' | xargs -0 "${command[@]}" "$@"
 }
 
 if [[ ${1:-} == --fix ]]; then
