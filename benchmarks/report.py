@@ -1,6 +1,7 @@
 """Turns timings into Markdown tables."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -20,7 +21,8 @@ class Row:
 
   @property
   def ratio(self) -> float:
-    return min(time for key, time in self.seconds.items() if key != OURS) / self.seconds[OURS]
+    peers = (time for key, time in self.seconds.items() if key != OURS)
+    return min(peers, default=math.nan) / self.seconds[OURS]
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -18,10 +18,10 @@ from environment import PYTHON, ROOT, run
 
 
 def setup(extras: list[str]) -> None:
-  """Builds the plugin in the checkout, for .venv/bin/python. Takes extras to install."""
+  """Builds the plugin in the checkout, for .venv/bin/python. Takes extras, such as cuda."""
   environment.prepare(*extras)
-  print("Building the CPU plugin if it is out of date", flush=True)
-  run(PYTHON, "setup.py", "--quiet", "build_ext", "--inplace")
+  print("Building what is out of date in the plugin", flush=True)
+  run(PYTHON, "build/native.py", "cpu", *({"cuda", "rocm"} & set(extras)))
   where = "import sysconfig; print(sysconfig.get_path('purelib'))"
   packages = subprocess.check_output([PYTHON, "-c", where], text=True).strip()
   (ROOT / packages / "jax_ext_checkout.pth").write_text(f"{ROOT}\n")
@@ -34,16 +34,18 @@ def test(options: list[str]) -> None:
 
 def thorough(options: list[str]) -> None:
   """Runs every case of the suites of which `test` takes a seeded share."""
-  sampling = re.compile(r"harness\.(sample|product)")
+  sampling = re.compile(r"harness\.(sample|product|THOROUGH)")
   suites = [path for path in ROOT.glob("tests/*_test.py") if sampling.search(path.read_text())]
   _run_suites(sorted(suites), options, JAX_EXT_TEST_THOROUGH="1")
 
 
 def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str) -> None:
-  environment.prepare("test")
+  needs_cuda = {"--config=cuda", "--config=nvidia"} & set(options)
+  environment.prepare("test", *["cuda"] * bool(needs_cuda))
   if bazel := tools.find_bazel():
     settings = [f"--test_env={name}={value}" for name, value in variables.items()]
     targets = [f"//tests:{suite.stem}" for suite in suites]
+    targets = ["//tests/nvidia"] if "--config=nvidia" in options else targets
     run(*bazel, "test", *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
     return
   print("Bazel is not available for this machine: running the same suites with pytest.")

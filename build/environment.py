@@ -7,7 +7,7 @@ import tomllib
 import venv
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
+VENV = ROOT / os.environ.get("JAX_EXT_VENV", ".venv")
 PYTHON = VENV / "bin" / "python"
 
 

@@ -27,3 +27,18 @@ def simd_flags(name):
     """The flags, besides the common ones, that build the kernels for one instruction set."""
     macros = ["-DJAX_EXT_ISA=" + name, "-DJAX_EXT_ISA_" + name.upper()]
     return INSTRUCTION_SETS[name]["flags"] + macros
+
+# A GPU plugin is common/, the descriptor, these, one vendor's source and gpu/module.cc.
+GPU_CORE = ["gpu/rnn.cc", "gpu/rnn_plan.cc"]
+GPU_VENDORS = {
+    "cuda": {
+        "source": "gpu/cudnn_rnn.cc",
+        "flags": [],
+        "libraries": ["libcudnn.so.9", "libcudart.so.13"],
+    },
+    "rocm": {
+        "source": "gpu/miopen_rnn.cc",
+        "flags": ["-D__HIP_PLATFORM_AMD__"],
+        "libraries": ["libMIOpen.so", "libamdhip64.so"],
+    },
+}

@@ -24,6 +24,7 @@ def _sum_to(array, shape):
 class Case:
   arrays: dict  # Passed as traced arguments.
   options: dict  # Passed as they are.
+  residual: bool = True  # Whether the log-sum-exp is an output.
 
   @functools.cached_property
   def cotangents(self):
@@ -31,7 +32,7 @@ class Case:
     rows = query.shape[:-1]
     output = random.standard_normal((*rows, self.arrays["value"].shape[-1])).astype(query.dtype)
     wide = np.float64 if query.dtype == np.float64 else np.float32
-    return output, random.standard_normal(rows).astype(wide)
+    return output, random.standard_normal(rows).astype(wide) * self.residual
 
   def visible(self):
     settings = {**self.arrays, **self.options}
@@ -124,20 +125,21 @@ class Case:
       gradients["alibi_slopes"] = -(d_logits * distance).sum((0, 2, 3))
     if "sinks" in self.arrays:
       gradients["sinks"] = d_sinks.sum((0, 2))
-    outputs = ((weights @ v).swapaxes(1, 2), log_sum_exp)
+    outputs = ((weights @ v).swapaxes(1, 2), log_sum_exp)[: 1 + self.residual]
     return {"inference": outputs, "training": outputs, "gradients": gradients}
 
   def compile(self, implementation):
     """A function with no arguments that gives what `expected` does."""
-    attend = functools.partial(
-      nn.dot_product_attention, implementation=implementation, return_residual=True, **self.options
-    )
+    options = {"implementation": implementation, "return_residual": self.residual, **self.options}
+
+    def attend(**arrays):
+      return tuple(jax.tree.leaves(nn.dot_product_attention(**arrays, **options)))
 
     @jax.jit
     def run(arrays, cotangents):
       varied = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
       outputs, pullback = jax.vjp(lambda varied: attend(**{**arrays, **varied}), varied)
-      (gradients,) = pullback(cotangents)
+      (gradients,) = pullback(cotangents[: len(outputs)])
       return {"inference": attend(**arrays), "training": outputs, "gradients": gradients}
 
     return lambda: jax.block_until_ready(run(self.arrays, self.cotangents))
@@ -190,7 +192,7 @@ def _drawn_extras(random, batch, queries, keys, heads, dtype):
   return {name: x for extra in extras if random.random() < 0.4 for name, x in extra.items()}
 
 
-def drawn(seed, dtype):
+def drawn(seed, dtype, widths=WIDTHS):
   """A case whose sizes and options all come from the seed."""
   random = np.random.default_rng(seed)
 
@@ -203,7 +205,7 @@ def drawn(seed, dtype):
   batch, key_heads = pick((1, 2, 3)), pick((1, 2, 3))
   heads = key_heads * pick((1, 1, 2, 3, 4))
   queries, keys = pick(LENGTHS[:3] if sometimes() else LENGTHS), pick((*LENGTHS, 600))
-  width = pick(WIDTHS)
+  width = pick(widths)
 
   def broadcast_shape():
     shape = tuple(1 if sometimes() else size for size in (batch, heads, queries, keys))
@@ -226,7 +228,7 @@ def drawn(seed, dtype):
     options["key_value_seq_lengths"] = random.integers(-1, keys + 2, batch, np.int32)
   if seed % 3 > 0:
     options.update(_drawn_extras(random, batch, queries, keys, heads, dtype))
-  value_width = pick(WIDTHS) if sometimes() else width
+  value_width = pick(widths) if sometimes() else width
   return sized(
     batch, queries, keys, heads, key_heads, width, value_width, dtype=dtype, seed=seed, **options
   )

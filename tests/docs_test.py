@@ -8,7 +8,7 @@ from tests import harness
 
 
 class DocsTest(harness.TestCase):
-  @parameterized.parameters("attention", "recurrent", "transformations")
+  @parameterized.parameters("attention", "devices", "recurrent", "transformations")
   def test_page(self, name):
     page = harness.ROOT / "docs" / f"{name}.md"
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)

@@ -20,6 +20,7 @@ from absl.testing import parameterized
 from jaxlib_ext import _cpu
 from tests import DEVICE
 
+jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])  # A suite imports JAX before this.
 jax.config.update("jax_num_cpu_devices", 8)
 try:
   jax.devices(DEVICE)
@@ -49,6 +50,12 @@ def thread_count(threads):
     yield
   finally:
     _cpu.force_thread_count(0)
+
+
+@contextlib.contextmanager
+def strict_mode():
+  with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.enable_x64():
+    yield
 
 
 def variants(implementation):

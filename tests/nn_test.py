@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax.experimental.pallas import tpu
 
 from jax_ext import nn
-from tests import attention_cases, harness
+from tests import attention_cases, attention_contract, fmha_imitation, harness
 from tests.attention_cases import sized
+from tests.attention_contract import AttentionTestCase
 
 IMPLEMENTATIONS = ("xla", "blockwise", *harness.FUSED)
 each_implementation = harness.for_each(*IMPLEMENTATIONS)
@@ -29,16 +31,6 @@ def averages(implementation, values=(1, 2, 6), queries=3, **options):
   return nn.dot_product_attention(
     query, jnp.zeros_like(value), value, implementation=implementation, **options
   ).ravel()
-
-
-class AttentionTestCase(harness.TestCase):
-  def check(self, case, implementation, expected=None, tolerance=None):
-    wide = case.arrays["query"].dtype == np.float64
-    expected = expected or case.expected()
-    with jax.enable_x64(bool(wide)):
-      run = case.compile(implementation)
-      for variant in harness.variants(implementation):
-        self.assert_close(run(), expected, tolerance or (1e-13 if wide else 1e-5), variant)
 
 
 class OracleTest(AttentionTestCase):
@@ -318,6 +310,29 @@ class ArgumentKindsTest(AttentionTestCase):
     self.assert_close(results, expected["inference"])
     d_scale = (expected["gradients"]["query"] * case.arrays["query"].astype(float)).sum() / 0.7
     self.assert_close(pullback(case.cotangents), (d_scale,))
+
+
+if harness.DEVICE in ("cpu", "cuda"):
+
+  class CudnnTest(attention_contract.VendorContract):
+    implementation = "cudnn"
+
+    def setUp(self):
+      super().setUp()
+      if harness.DEVICE == "cpu":
+        fmha_imitation.serve_cudnn_on_the_cpu(self)
+
+
+if harness.DEVICE in ("cpu", "tpu"):
+
+  class PallasTest(attention_contract.VendorContract):
+    implementation = "pallas"
+
+    def setUp(self):
+      super().setUp()
+      if harness.DEVICE == "cpu":  # For all threads: XLA splits a program on one of its own.
+        tpu.set_tpu_interpret_mode()
+        self.addCleanup(tpu.set_tpu_interpret_mode, None)
 
 
 if __name__ == "__main__":

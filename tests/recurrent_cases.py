@@ -158,11 +158,12 @@ def sized(layer, batch, steps, *, dtype=jnp.float32, seed=0, states=True, **opti
   return Case(layer, {name: x.astype(dtype) for name, x in arrays.items()}, **options)
 
 
-def drawn(seed, kind, dtype):
+def drawn(seed, kind, dtype, small=False):
   """A case whose sizes and options all come from the seed."""
   random = np.random.default_rng(seed)
 
   def pick(*choices):
+    choices = choices[:4] if small else choices
     return choices[random.integers(len(choices))]
 
   options = {"proj_size": pick(1, 7, 16, 33)} if kind == "lstm_projected" else {}

@@ -9,32 +9,13 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jax_ext import rnn
-from tests import harness, recurrent_cases
+from tests import harness, recurrent_cases, recurrent_contract
 from tests.recurrent_cases import KINDS, sized
+from tests.recurrent_contract import RecurrentTestCase
 
 IMPLEMENTATIONS = ("xla", *harness.FUSED)
 each_implementation = harness.for_each(*IMPLEMENTATIONS)
 TYPES = ("float32", "float64", "bfloat16", "float32", "float16")
-
-
-class RecurrentTestCase(harness.TestCase):
-  def check(self, case, implementation):
-    dtype = case.arrays["x"].dtype
-    tolerance = 1e-13 if dtype == np.float64 else 1e-5
-    rounding = float(jnp.finfo(dtype).eps) if dtype.itemsize == 2 else 0
-    with jax.enable_x64(bool(dtype == np.float64)):
-      run = case.compile(implementation)
-      for variant in harness.variants(implementation):
-        actual = run()
-        for mode in ("inference", "training"):
-          self.assert_close(actual[mode], case.outputs, tolerance, variant)
-        for name, (direction, derivative) in case.probes.items():
-          terms = np.float64(actual["gradients"][name]) * direction
-          bound = (tolerance + 2 * rounding) * max(1, np.linalg.norm(terms))
-          self.assertLessEqual(abs(terms.sum() - derivative), bound, f"{variant} {name}")
-        if implementation == "cpu":
-          with harness.thread_count(7):
-            self.assert_same_bits(run(), actual)
 
 
 class OracleTest(RecurrentTestCase):
@@ -69,15 +50,7 @@ class OracleTest(RecurrentTestCase):
 class EdgesTest(RecurrentTestCase):
   @harness.product(kind=("lstm", "gru"), implementation=IMPLEMENTATIONS)
   def test_padding_may_hold_anything(self, kind, implementation):
-    lengths = np.array([6, 0, 3, 1])
-    case = sized(KINDS[kind](3, 5, 2, bidirectional=True), 4, 6, lengths=lengths)
-    run, padding = case.compile(implementation), np.arange(6) >= lengths[:, None]
-    clean = jax.tree.map(np.array, run())
-    case.arrays["x"][padding] = case.cotangents[0][padding] = np.nan
-    self.assert_same_bits(run(), clean)
-    np.testing.assert_array_equal(clean["inference"][0][padding], 0)
-    np.testing.assert_array_equal(clean["gradients"]["x"][padding], 0)
-    np.testing.assert_array_equal(clean["inference"][1][:, 1], case.arrays["h_0"][:, 1])
+    self.check_that_padding_may_hold_anything(kind, implementation)
 
   @harness.product(kind=list(KINDS), implementation=harness.FUSED)
   def test_nan_lasts_until_a_reset_in_its_own_sequence(self, kind, implementation):
@@ -163,6 +136,12 @@ class DropoutTest(RecurrentTestCase):
     self.assert_close(ours, results(jax.random.PRNGKey(1), implementation="xla"))
     self.assertNotAlmostEqual(ours[0], results(jax.random.key(2))[0], places=3)
     self.assert_close(results(jax.random.key(1), dropout=1e-12), results(None, dropout=0))
+
+
+if harness.DEVICE in ("cuda", "rocm"):
+
+  class VendorTest(recurrent_contract.VendorContract):
+    implementation = {"cuda": "cudnn", "rocm": "miopen"}[harness.DEVICE]
 
 
 if __name__ == "__main__":

@@ -190,12 +190,7 @@ class TransformationsTest(harness.TestCase):
   @parameterized.parameters(*OPERATIONS)
   def test_strict_settings_and_donation(self, operation):
     function, arguments = OPERATIONS[operation]
-    with (
-      jax.enable_x64(),
-      jax.numpy_dtype_promotion("strict"),
-      jax.numpy_rank_promotion("raise"),
-      jax.checking_leaks(),
-    ):
+    with harness.strict_mode(), jax.checking_leaks():
       for implementation in (None, "xla"):
         gradient = grad(functools.partial(function, implementation))
         shapes = jax.eval_shape(gradient, *arguments)

@@ -1,10 +1,11 @@
 """Everything that differs between JAX versions, or that JAX's public interface does not offer."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import dispatch
+from jax._src import config, dispatch
 from jax._src.nn import initializers
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
@@ -32,6 +33,19 @@ def compiler_will_partition(context: mlir.LoweringRuleContext) -> bool:
   module = context.module_context
   devices = getattr(module.axis_context, "device_assignment", None)
   return devices is not None and len(devices) > 1 and not module.lowering_parameters.for_export
+
+
+def pallas_is_interpreted() -> bool:
+  return config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def pallas_inside_a_lowering_rule() -> contextlib.AbstractContextManager[Any]:
+  """The TPU interpreter has effects, which our primitives do not. The plain one takes its place."""
+  if not pallas_is_interpreted():
+    return contextlib.nullcontext()
+  from jax.experimental.pallas import tpu
+
+  return tpu.force_tpu_interpret_mode(True)  # type: ignore[arg-type]
 
 
 def frames(equation: core.JaxprEqn) -> list[tuple[str, int]]:

@@ -1,8 +1,11 @@
 """What `jax.export` needs to accept programs that call our kernels."""
 
+import itertools
+
 import jax
 
-from jax_ext._src import plugin
+from jax_ext._src.attention.operation import Attention
+from jax_ext._src.recurrent.operation import Recurrent
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -14,5 +17,6 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
   >>> export(x, x, x).call(*[jnp.ones((1, 5, 2, 8))] * 3).shape
   (1, 5, 2, 8)
   """
-  targets = plugin.cpu.targets() if plugin.cpu else ()
+  backends = itertools.chain(Attention.backends, Recurrent.backends)
+  targets = (target for backend in backends for target in backend.targets())
   return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

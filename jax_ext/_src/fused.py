@@ -100,7 +100,7 @@ def _result_shapes(primitive: core.Primitive, call: Call, arrays: Mapping[str, A
     }
   shapes = dict(call.operation.outputs(example))
   if primitive is forward_p and call.training:
-    shapes.update(call.operation.saved(example))
+    shapes.update(call.operation.kept(example))
   return {
     name: jax.ShapeDtypeStruct((*mapped, *shape.shape), shape.dtype)
     for name, shape in shapes.items()
@@ -175,7 +175,7 @@ def _forward_jvp(
 ) -> tuple[list[jax.Array], list[Any]]:
   operands = call.named(primals)
   computed = _bind(forward_p, call, operands, training=True)
-  saved = {name: computed[name] for name in call.operation.saved(call.example(operands))}
+  saved = {name: computed[name] for name in call.operation.kept(call.example(operands))}
   moved = {derivative_name(name): value for name, value in _nonzero(call.named(tangents)).items()}
   derivatives = _bind(tangent_p, call, {**operands, **saved, **moved}) if moved else {}
   results = {
@@ -290,6 +290,8 @@ def _lower(
 ) -> Any:
   types = call.named(context.avals_in)
   backend = choose_backend(call.operation, call.example(types), platform)
+  if backend and not backend.takes_empty_arrays and any(0 in x.shape for x in types.values()):
+    backend = None
   name_axes, shapes = call.axis_names(types), _result_shapes(primitive, call, types)
   explicit = partitioning.is_explicitly_split(context.avals_in)
 

@@ -37,12 +37,20 @@ class Operation(abc.ABC):
 
   implementation: str | None
 
+  kind: ClassVar[str]
   backends: ClassVar[tuple["Backend", ...]]  # Best first.
+
+  def __init_subclass__(cls) -> None:
+    settings.register(cls.implementations())
+
+  @classmethod
+  def implementations(cls) -> tuple[str, ...]:
+    return REFERENCE, *(backend.name for backend in cls.backends)
 
   @classmethod
   def named(cls, given: Any) -> str | None:
     """Checks an `implementation` argument, and applies the default that is in force."""
-    return settings.implementation(given, (REFERENCE, *(backend.name for backend in cls.backends)))
+    return settings.implementation(given, cls.implementations())
 
   @abc.abstractmethod
   def reference(self, operands: Arrays) -> Arrays:
@@ -59,6 +67,11 @@ class Operation(abc.ABC):
   @abc.abstractmethod
   def saved(self, operands: Shapes) -> Shapes:
     """What a forward pass keeps for the backward pass. It may include outputs, in a wider type."""
+
+  def kept(self, operands: Shapes) -> Shapes:
+    """What this call saves. Unless it names a back end, that must suit any of them."""
+    named = (backend for backend in self.backends if backend.name == self.implementation)
+    return backend.keeps(self, operands) if (backend := next(named, None)) else self.saved(operands)
 
   @abc.abstractmethod
   def axis_names(self, name: str, operands: Shapes) -> tuple[str | None, ...]:
@@ -81,19 +94,44 @@ class Backend(abc.ABC):
   """
 
   name: str
+  platform: str | None = None  # The only one that it runs on.
+  types: tuple[str, ...] = ()  # The only floating types that it takes.
   is_opaque = False  # Whether it makes calls that XLA cannot split between devices by itself.
+  takes_empty_arrays = True  # If not, the reference runs in its place.
 
   @abc.abstractmethod
   def scratch_bytes(self, operation: Any, operands: Shapes, backward: bool) -> int:
     """About how much memory it works in, besides its operands, results and saved arrays."""
 
+  def runs_on(self, platform: str) -> bool:
+    return self.platform in (None, platform)
+
   @abc.abstractmethod
+  def why_unsupported(self, operation: Any, operands: Shapes) -> str | None:
+    """Why it cannot serve this problem on its own platform, or None if it can."""
+
   def why_not(self, operation: Any, operands: Shapes, platform: str | None) -> str | None:
-    """Why it cannot serve this problem, or None if it can. A platform of None is not yet known."""
+    """The same on any platform. None is one that is not yet known."""
+    if platform is not None and not self.runs_on(platform):
+      return f"it runs on {self.platform}, and this program is for {platform}"
+    return self.why_unsupported(operation, operands)
+
+  def why_not_type(self, name: str, dtype: Any) -> str | None:
+    if str(dtype) in self.types:
+      return None
+    return f"{name} is {dtype}, and it takes {', '.join(self.types[:-1])} or {self.types[-1]}"
 
   def why_not_installed(self) -> str | None:
     """What the installation lacks, or None."""
     return None
+
+  def keeps(self, operation: Any, operands: Shapes) -> Shapes:
+    """The saved arrays that its backward pass reads, in types no wider than it needs."""
+    return operation.saved(operands)
+
+  def targets(self) -> Sequence[str]:
+    """Our custom calls that it makes, which exported programs may hold."""
+    return ()
 
   @abc.abstractmethod
   def forward(self, operation: Any, operands: Arrays, results: Shapes) -> Arrays:
@@ -107,7 +145,8 @@ class Backend(abc.ABC):
 class CpuBackend(Backend):
   """A back end that is a pair of targets in the CPU plugin."""
 
-  name = "cpu"
+  name = platform = "cpu"
+  types = tuple(map(str, KERNEL_TYPES))
   is_opaque = True
   forward_target: str
   backward_target: str
@@ -116,16 +155,17 @@ class CpuBackend(Backend):
   def attributes(self, operation: Any) -> dict[str, Any]:
     """The operation's settings, as the targets take them."""
 
-  def why_not(self, operation: Any, operands: Shapes, platform: str | None) -> str | None:
-    if platform not in (None, "cpu"):
-      return f"it runs on the CPU, and this program is for {platform}"
+  def why_unsupported(self, operation: Any, operands: Shapes) -> str | None:
     for name, shape in operands.items():
       if jnp.issubdtype(shape.dtype, jnp.floating) and shape.dtype not in KERNEL_TYPES:
-        return f"{name} is {shape.dtype}, and it takes {', '.join(map(str, KERNEL_TYPES))}"
+        return self.why_not_type(name, shape.dtype)
     return None
 
   def why_not_installed(self) -> str | None:
-    return plugin.why_missing(self.forward_target)
+    return plugin.why_missing("cpu", self.forward_target)
+
+  def targets(self) -> Sequence[str]:
+    return self.forward_target, self.backward_target
 
   def forward(self, operation: Any, operands: Arrays, results: Shapes) -> Arrays:
     return plugin.call(self.forward_target, operands, results, self.attributes(operation))

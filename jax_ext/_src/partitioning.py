@@ -40,6 +40,20 @@ def varying_like(tree: Any, others: Any) -> Any:
   return jax.tree.map(cast, tree)
 
 
+def without_varying_types(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
+  """Calls code that cannot say, inside `shard_map`, along which mesh axes its results differ."""
+  if not varying_axes(arrays):
+    return function(arrays)
+
+  def untyped(arrays: Arrays) -> Arrays:
+    # With the check off, any operation gives a result whose type says nothing of varying.
+    return function({name: jax.lax.select(True, x, x) for name, x in arrays.items()})
+
+  whole = PartitionSpec()
+  unchecked = jax.shard_map(untyped, in_specs=whole, out_specs=whole, check_vma=False)
+  return varying_like(unchecked(arrays), arrays)
+
+
 def whole_along_first_axis(array: jax.Array) -> jax.Array:
   """Gathers an axis that an explicit mesh shards, so that it can be sliced."""
   sharding = jax.typeof(array).sharding

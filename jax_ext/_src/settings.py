@@ -7,7 +7,7 @@ import jax
 
 from jax_ext._src import checks
 
-_NAMES = ("xla", "blockwise", "cpu")
+_names: dict[str, None] = {}  # In order, of every operation.
 _default = jax.make_user_context(None)
 
 
@@ -21,7 +21,11 @@ def default_implementation(name: str | None) -> contextlib.AbstractContextManage
   ...   "jax_ext" in str(jax.make_jaxpr(nn.dot_product_attention)(x, x, x))
   False
   """
-  return _default(name if name is None else checks.choice("name", name, _NAMES))
+  return _default(name if name is None else checks.choice("name", name, tuple(_names)))
+
+
+def register(names: tuple[str, ...]) -> None:
+  _names.update(dict.fromkeys(names))
 
 
 def implementation(given: Any, offered: tuple[str, ...]) -> str | None:

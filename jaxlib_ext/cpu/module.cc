@@ -3,8 +3,10 @@
 #include <pybind11/stl.h>
 
 #include "jaxlib_ext/cpu/attention/operations.h"
+#include "jaxlib_ext/cpu/handler.h"
 #include "jaxlib_ext/cpu/instruction_set.h"
 #include "jaxlib_ext/cpu/rnn/operations.h"
+#include "jaxlib_ext/gpu/rnn_descriptor.h"
 
 namespace jax_ext {
 namespace {
@@ -31,6 +33,14 @@ int64_t SpinMultiplyAdds(int64_t rounds) {
   return SelectedKernels(Type::kFloat32).spin_multiply_adds(rounds);
 }
 
+// Here and not in a vendor's module, so that a program for a GPU lowers without one.
+py::bytes PackRnnDescriptor(const std::string& cell, const std::string& dtype, int64_t layers,
+                            int64_t inputs, int64_t units, int64_t projection, bool bidirectional,
+                            bool biases, bool allow_tf32) {
+  return gpu::Pack({gpu::CellNamed(cell), gpu::ElementNamed(dtype), layers, inputs, units,
+                    projection, bidirectional, biases, allow_tf32});
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -39,6 +49,10 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_set", SelectedInstructionSet);
   module.def("select_instruction_set", SelectInstructionSet, py::arg("name"));
   module.def("force_thread_count", ForceThreadCount, py::arg("threads"));
+  module.def("pack_rnn_descriptor", PackRnnDescriptor, py::kw_only(), py::arg("cell"),
+             py::arg("dtype"), py::arg("layers"), py::arg("inputs"), py::arg("units"),
+             py::arg("projection"), py::arg("bidirectional"), py::arg("biases"),
+             py::arg("allow_tf32"));
   module.def("spin_multiply_adds", SpinMultiplyAdds, py::arg("rounds"),
              py::call_guard<py::gil_scoped_release>());
 }

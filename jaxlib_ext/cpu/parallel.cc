@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "jaxlib_ext/cpu/tensor.h"
+#include "jaxlib_ext/common/tensor.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>

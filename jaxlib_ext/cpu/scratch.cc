@@ -3,7 +3,7 @@
 #include <mutex>
 #include <new>
 
-#include "jaxlib_ext/cpu/tensor.h"
+#include "jaxlib_ext/common/tensor.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>

@@ -56,8 +56,9 @@ def dot_product_attention(
     local_window_size: `(left, right)`, or one number for both: position `i` sees the keys from
       `i - left` to `i + right`.
     implementation: `None` for the best on the platform, `"cpu"` for the fused CPU kernels,
-      `"blockwise"` for plain JAX in linear memory, or `"xla"` for plain JAX in one piece. A named
-      one that cannot serve the call raises `ValueError`.
+      `"cudnn"` or `"pallas"` for the fused kernels of NVIDIA GPUs or TPUs, `"blockwise"` for plain
+      JAX in linear memory, or `"xla"` for plain JAX in one piece. A named one that cannot serve the
+      call raises `ValueError`.
     return_residual: whether to return the logits' log-sum-exp too.
     query_offset: an integer, or `(B,)` of them: the first query's position among the keys.
     key_value_starts: `(B,)` integers; earlier keys are padding. Checked and clamped as lengths are.

@@ -223,7 +223,7 @@ def _backward(problem: Problem, arrays: Arrays, wanted: Shapes) -> Arrays:
 class Blockwise(Backend):
   name = "blockwise"
 
-  def why_not(self, operation: Problem, operands: Shapes, platform: str | None) -> str | None:
+  def why_unsupported(self, operation: Problem, operands: Shapes) -> str | None:
     if operation.implementation is None and not is_large(operation, operands):
       return "the problem is small enough to be faster in one piece"
     return None

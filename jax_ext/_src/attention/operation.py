@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 
-from jax_ext._src.attention import blockwise, cpu, pages, reference
+from jax_ext._src.attention import blockwise, cpu, cudnn, pages, pallas, reference
 from jax_ext._src.attention.problem import AXES, Problem
 from jax_ext._src.operation import Arrays, Operation, Shapes, widened
 from jax_ext._src.promotion import compute_type
@@ -19,7 +19,8 @@ def _per_row(operands: Shapes | Arrays) -> jax.ShapeDtypeStruct:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(Problem, Operation):
-  backends = (cpu.Cpu(), blockwise.Blockwise())
+  kind = "attention"
+  backends = (cpu.Cpu(), cudnn.Cudnn(), pallas.Pallas(), blockwise.Blockwise())
 
   def reference(self, operands: Arrays) -> Arrays:
     return reference.attend(self, operands)

@@ -33,10 +33,10 @@ def _describe(node: graph.Node, platform: str) -> FusedCall:
       {each.name: "forward mode runs in plain JAX" for each in operation.backends[:1]},
     )
   backward = stage != "forward"
-  saved = {n: x for n, x in operation.saved(example).items() if n not in call.unused}
+  saved = {n: x for n, x in operation.kept(example).items() if n not in call.unused}
   keeps = call.training and stage == "forward"
   return FusedCall(
-    operation=type(operation).__name__.lower(),
+    operation=operation.kind,
     stage=stage,
     name_stack=node.name_stack,
     source=node.source,

@@ -57,15 +57,17 @@ def lstm(
     num_layers: L.
     dropout: the rate at which the outputs of all layers but the last are dropped.
     bidirectional: whether each layer also runs backward from each sequence's last valid step.
-    precision: of the matrix products, as in `jnp.dot`. The CPU kernels always use full precision.
+    precision: of the matrix products, as in `jnp.dot`. It governs cuDNN's use of TF32; the CPU
+      kernels and MIOpen always use full precision.
     proj_size: the width to which each output is projected, or 0 for no projection.
     bias: whether the weights include biases.
     reverse: whether the first direction is the backward one.
     resets: `(B, T)` booleans. True at step t starts a new episode there: whichever of steps t - 1
       and t runs second gets a state of zeros.
     dropout_key: a random key; needed unless `dropout` is 0.
-    implementation: `None` for the best on the platform, `"cpu"` for the fused CPU kernels, or
-      `"xla"` for plain JAX. A named one that cannot serve the call raises `ValueError`.
+    implementation: `None` for the best on the platform, `"cpu"` for the fused CPU kernels,
+      `"cudnn"` or `"miopen"` for NVIDIA's or AMD's, or `"xla"` for plain JAX. A named one that
+      cannot serve the call raises `ValueError`.
 
   Returns:
     `(y, h_n, c_n)`: the last layer's outputs, `(B, T, D * P)`, and the final states, in the common

@@ -6,13 +6,14 @@ import jax
 
 from jax_ext._src.operation import Arrays, Operation, Shapes
 from jax_ext._src.promotion import compute_type
-from jax_ext._src.recurrent import cpu, reference
+from jax_ext._src.recurrent import cpu, cudnn, miopen, reference
 from jax_ext._src.recurrent.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrent(Problem, Operation):
-  backends = (cpu.Cpu(),)
+  kind = "recurrent"
+  backends = (cpu.Cpu(), cudnn.Cudnn(), miopen.Miopen())
 
   def reference(self, operands: Arrays) -> Arrays:
     return reference.recur(self, operands)

@@ -16,15 +16,19 @@ from jax_ext._src.recurrent import scan
 from jax_ext._src.recurrent.cells import Cell
 from jax_ext._src.recurrent.layout import Layout
 from jax_ext._src.recurrent.operation import Recurrent
+from jax_ext._src.vendor import VendorBackend
+
+_VENDORS = {backend.name for backend in Recurrent.backends if isinstance(backend, VendorBackend)}
 
 
 def _precision(given: Any) -> Any:
-  if given is not None:
-    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
-    try:
-      jax.eval_shape(functools.partial(jnp.dot, precision=given), matrix, matrix)
-    except (TypeError, ValueError):
-      raise ValueError(f"precision: expected what `jnp.dot` takes, got {given!r}") from None
+  if given is None:  # Read now: a back end is chosen later, perhaps outside the user's context.
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+  matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+  try:
+    jax.eval_shape(functools.partial(jnp.dot, precision=given), matrix, matrix)
+  except (TypeError, ValueError):
+    raise ValueError(f"precision: expected what `jnp.dot` takes, got {given!r}") from None
   return tuple(given) if isinstance(given, list) else given
 
 
@@ -95,6 +99,8 @@ def _with_dropout(problem: Recurrent, rate: float, operands: Arrays, key: jax.Ar
   """Runs one layer at a time and drops in JAX, so that a key means the same on every back end."""
   layout, x = problem.layout, operands["x"]
   parameters = layout.unpack(whole_along_first_axis(operands["weights"]))
+  # A vendor's library rounds between layers anyway, and is faster in the narrow type.
+  between = problem.dtype if problem.implementation in _VENDORS else compute_type(problem.dtype)
   finals = []
   for layer in range(layout.num_layers):
     if layer > 0:
@@ -106,9 +112,7 @@ def _with_dropout(problem: Recurrent, rate: float, operands: Arrays, key: jax.Ar
       for name in ("h_0", "c_0")
       if name in operands
     }
-    one = dataclasses.replace(
-      problem, layout=layout.one_layer(layer), dtype=compute_type(problem.dtype)
-    )
+    one = dataclasses.replace(problem, layout=layout.one_layer(layer), dtype=between)
     weights = layout.layer_weights(parameters, layer)
     results = fused.run(one, {**operands, **states, "x": x, "weights": weights})
     x = results.pop("y")

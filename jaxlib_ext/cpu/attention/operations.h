@@ -1,7 +1,8 @@
 // Attention's entry points: they check a call's buffers and run the selected kernels.
 #pragma once
 
-#include "jaxlib_ext/cpu/call.h"
+#include "jaxlib_ext/common/call.h"
+#include "jaxlib_ext/cpu/parallel.h"
 
 namespace jax_ext {
 

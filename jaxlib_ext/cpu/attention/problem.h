@@ -1,7 +1,7 @@
 // One attention call, after its buffers have been checked.
 #pragma once
 
-#include "jaxlib_ext/cpu/tensor.h"
+#include "jaxlib_ext/common/tensor.h"
 
 namespace jax_ext {
 

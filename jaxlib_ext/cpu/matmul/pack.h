@@ -2,8 +2,8 @@
 // products work on.
 #pragma once
 
+#include "jaxlib_ext/common/tensor.h"
 #include "jaxlib_ext/cpu/matmul/multiply.h"
-#include "jaxlib_ext/cpu/tensor.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 

@@ -1,8 +1,8 @@
 // One call to a stack of recurrent layers, after its buffers have been checked.
 #pragma once
 
+#include "jaxlib_ext/common/tensor.h"
 #include "jaxlib_ext/cpu/rnn/cells/traits.h"
-#include "jaxlib_ext/cpu/tensor.h"
 
 namespace jax_ext {
 

@@ -1,8 +1,8 @@
 // Loads and stores that convert between the type in memory and the type computed in.
 #pragma once
 
+#include "jaxlib_ext/common/tensor.h"
 #include "jaxlib_ext/cpu/simd/vector.h"
-#include "jaxlib_ext/cpu/tensor.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 

@@ -1,4 +1,4 @@
-#include "jaxlib_ext/cpu/tensor.h"
+#include "jaxlib_ext/common/tensor.h"
 
 namespace jax_ext {
 

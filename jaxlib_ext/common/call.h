@@ -5,14 +5,14 @@
 // A kernel can therefore gain optional buffers and attributes without breaking exported programs.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "jaxlib_ext/cpu/parallel.h"
-#include "jaxlib_ext/cpu/tensor.h"
+#include "jaxlib_ext/common/tensor.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ext {
@@ -30,6 +30,7 @@ class Call {
   Batch LeadingAxes(int rank);
   // Refuses buffers that nobody asked for: ignoring one would give a wrong answer in silence.
   void CheckAllTaken() const;
+  void EachResult(void (*visit)(void* memory, int64_t bytes)) const;
 
   template <class T>
   T Attribute(const char* name) const {
@@ -70,22 +71,7 @@ void CheckShape(const Tensor& tensor, const Batch& batch, std::initializer_list<
 // The type must be one that a kernel computing in `compute` can load and store.
 void CheckFloating(const Tensor& tensor, Type compute);
 
-using Operation = void (*)(Call& call, const Team& team);
-
-xla::ffi::Error RunOperation(Operation operation, xla::ffi::ThreadPool pool,
-                             xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-                             xla::ffi::Dictionary attributes);
-
-template <Operation operation>
-XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
-  static auto* handler = xla::ffi::Ffi::Bind()
-                             .Ctx<xla::ffi::ThreadPool>()
-                             .RemainingArgs()
-                             .RemainingRets()
-                             .Attrs()
-                             .To([](auto... parts) { return RunOperation(operation, parts...); })
-                             .release();
-  return handler->Call(frame);
-}
+// Runs `body`, and turns what it throws into an error that XLA raises in Python.
+xla::ffi::Error Guarded(const std::function<void()>& body);
 
 }  // namespace jax_ext

@@ -1,9 +1,7 @@
-#include "jaxlib_ext/cpu/call.h"
+#include "jaxlib_ext/common/call.h"
 
 #include <algorithm>
 #include <new>
-
-#include "jaxlib_ext/cpu/scratch.h"
 
 namespace jax_ext {
 namespace {
@@ -74,7 +72,6 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
   }
   for (std::string_view name : names("results", results.size())) {
     results_.push_back({name, *Unwrap(results.get<ffi::AnyBuffer>(results_.size()))});
-    PreferLargePages(results_.back().buffer.untyped_data(), results_.back().buffer.size_bytes());
   }
 }
 
@@ -127,6 +124,11 @@ void Call::CheckAllTaken() const {
   }
 }
 
+void Call::EachResult(void (*visit)(void* memory, int64_t bytes)) const {
+  for (const Buffer& entry : results_)
+    visit(entry.buffer.untyped_data(), entry.buffer.size_bytes());
+}
+
 void Check(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
@@ -166,12 +168,9 @@ void CheckShape(const Tensor& tensor, const Batch& batch, std::initializer_list<
          ShapeText({tensor.dims, tensor.dims + tensor.rank}));
 }
 
-ffi::Error RunOperation(Operation operation, ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                        ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Error Guarded(const std::function<void()>& body) {
   try {
-    Call call(operands, results, attributes);
-    const auto schedule = [&pool](Team::Job job) { pool.Schedule(std::move(job)); };
-    operation(call, Team(pool.num_threads(), schedule));
+    body();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_ext: ") + error.what());

@@ -1,0 +1,184 @@
+"""The recurrent layers on a vendor's library, through the handlers in jaxlib_ext/gpu."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext._src import plugin, vendor
+from jax_ext._src.operation import Arrays, Shapes, default_platform, primal_name, sum_to
+from jax_ext._src.partitioning import varying_like
+from jax_ext._src.recurrent import cells, scan
+from jax_ext._src.recurrent.layout import Layout
+from jax_ext._src.recurrent.problem import Problem
+
+_Pass = Callable[[Arrays, Shapes], Arrays]
+_STATES = ("h_0", "c_0", "h_n", "c_n")
+
+
+def allows_tf32(precision: Any) -> bool:
+  """Whether `jnp.dot` would."""
+  coarse = {"none", "default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x"}
+  coarse |= {"tf32_tf32_f32", "bf16_bf16_f32", "bf16_bf16_bf16"}
+  sides = precision if isinstance(precision, tuple) else (precision,)
+  return all(str(getattr(side, "name", side)).lower() in coarse for side in sides)
+
+
+def descriptor(problem: Problem) -> bytes:
+  layout = problem.layout
+  return plugin.modules["cpu"].pack_rnn_descriptor(
+    cell=(cells.LSTM if problem.cell is cells.PROJECTED_LSTM else problem.cell).name,
+    dtype=str(problem.dtype),
+    layers=layout.num_layers,
+    inputs=layout.input_size,
+    units=layout.hidden_size,
+    projection=layout.proj_size,
+    bidirectional=layout.bidirectional,
+    biases=layout.bias,
+    allow_tf32=problem.dtype == np.float32 and allows_tf32(problem.precision),
+  )
+
+
+def _over_mapped_axes(run: _Pass, arrays: Arrays, results: Shapes) -> Arrays:
+  """A mapped axis joins the batch if it shares the weights, and is a loop if it does not."""
+  depth = arrays["x"].ndim - 3
+  if depth == 0:
+    return run(arrays, results)
+  everything: dict[str, Any] = {**arrays, **results}
+  (size,) = jnp.broadcast_shapes(*(array.shape[:1] for array in everything.values()))
+
+  def rows_axis(name: str) -> int | None:
+    """Without the mapped axis."""
+    own = primal_name(name)
+    return None if own == "weights" else depth - 1 + (own in _STATES)
+
+  if any(rows_axis(name) is None and x.shape[0] != 1 for name, x in everything.items()):
+    inner = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in results.items()}
+    shared = {name: x[0] for name, x in arrays.items() if x.shape[0] == 1}
+    found = jax.lax.scan(
+      lambda _, own: (None, _over_mapped_axes(run, {**shared, **own}, inner)),
+      None,
+      {name: x for name, x in arrays.items() if name not in shared},
+      length=size,
+    )[1]
+  else:
+
+    def join(name: str, x: jax.Array) -> jax.Array:
+      if (axis := rows_axis(name)) is None:
+        return x[0]
+      moved = jnp.moveaxis(jnp.broadcast_to(x, (size, *x.shape[1:])), 0, axis)
+      return jax.lax.collapse(moved, axis, axis + 2)
+
+    def part(name: str, x: jax.Array) -> jax.Array:
+      if (axis := rows_axis(name)) is None:
+        return x[None]
+      rows = results[name].shape[axis + 1]
+      return jnp.moveaxis(x.reshape(*x.shape[:axis], size, rows, *x.shape[axis + 1 :]), axis, 0)
+
+    inner = {name: jax.eval_shape(functools.partial(join, name), x) for name, x in results.items()}
+    found = _over_mapped_axes(run, {name: join(name, x) for name, x in arrays.items()}, inner)
+    found = {name: part(name, x) for name, x in found.items()}
+  return {name: sum_to(found[name], shape.shape) for name, shape in results.items()}
+
+
+class _Steps:
+  """Vendors take neither empty sequences, nor padding that is not finite, nor a reversed stack."""
+
+  def __init__(self, problem: Problem, arrays: Arrays) -> None:
+    self.reverse, self.steps = problem.reverse, arrays["x"].shape[1]
+    self.lengths = arrays["lengths"].clip(0, self.steps) if "lengths" in arrays else None
+
+  def operands(self) -> Arrays:
+    return {} if self.lengths is None else {"lengths": jnp.maximum(self.lengths, 1)}
+
+  def crossing(self, array: jax.Array) -> jax.Array:
+    """Zeroes the padding of `(B, T, width)` on its way in or out, and turns it if need be."""
+    if self.lengths is None:
+      return array[:, ::-1] if self.reverse else array
+    if self.reverse:
+      mirrored = self.lengths[:, None] - 1 - jnp.arange(self.steps, dtype=jnp.int32)[None]
+      array = jnp.take_along_axis(array, mirrored[..., None], 1, mode="clip")
+    return scan.select_rows(scan.valid_steps(self.lengths, self.steps), array)
+
+  def unless_empty(self, state: jax.Array, otherwise: Any) -> jax.Array:
+    if self.lengths is None:
+      return state
+    return jnp.where(self.lengths[None, :, None] > 0, state, otherwise)
+
+
+class Gpu(vendor.VendorBackend):
+  def target(self, stage: str) -> str:
+    return f"jax_ext_{self.name}_rnn_{stage}_v1"
+
+  def targets(self) -> Sequence[str]:
+    return self.target("forward"), self.target("backward")
+
+  def to_vendor(self, layout: Layout, weights: jax.Array) -> jax.Array:
+    """The flat weights, permuted into the vendor's order."""
+    return weights
+
+  def why_unsupported(self, operation: Problem, operands: Shapes) -> str | None:
+    if operation.cell is cells.GRU_RESET_BEFORE:
+      return "it has no GRU with reset_after=False"
+    if "resets" in operands:
+      return "it has no resets"
+    return self.why_not_type("the common type of the inputs", operation.dtype)
+
+  def why_not_installed(self) -> str | None:
+    # A program can be lowered here to run elsewhere. Only the descriptor is needed for that.
+    runs_here = default_platform() == self.platform
+    missing = plugin.why_missing(self.platform, self.target("forward")) if runs_here else None
+    return missing or plugin.why_missing("cpu")
+
+  def scratch_bytes(self, operation: Problem, operands: Shapes, backward: bool) -> int:
+    layout, (batch, steps, _) = operation.layout, operands["x"].shape
+    planes = layout.gates + backward * layout.num_layers * (layout.gates + 3)
+    return (
+      batch * steps * layout.directions * layout.hidden_size * planes * operation.dtype.itemsize
+    )
+
+  def keeps(self, operation: Any, operands: Shapes) -> Shapes:
+    return {}  # The backward handler reruns the forward pass.
+
+  def compute(self, operation: Problem, operands: Arrays, results: Shapes) -> Arrays:
+    outputs = {name: shape for name, shape in results.items() if name != "saved"}
+    return _over_mapped_axes(functools.partial(self._run, "forward", operation), operands, outputs)
+
+  def backward(self, operation: Problem, arrays: Arrays, results: Shapes) -> Arrays:
+    arrays = {name: array for name, array in arrays.items() if name != "saved"}
+    return _over_mapped_axes(functools.partial(self._run, "backward", operation), arrays, results)
+
+  def _run(self, stage: str, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
+    steps, layout, dtype = _Steps(problem, arrays), problem.layout, problem.dtype
+    to_vendor = functools.partial(self.to_vendor, layout)
+    operands = steps.operands()
+    for name in sorted(arrays.keys() - {"lengths"}):
+      array = arrays[name].astype(dtype)
+      if name == "weights":
+        operands[name] = to_vendor(array)
+      elif primal_name(name) in _STATES:
+        operands[name] = steps.unless_empty(array, 0)
+      else:
+        operands[name] = steps.crossing(array)
+    asked = {name: jax.ShapeDtypeStruct(shape.shape, dtype) for name, shape in results.items()}
+    if stage == "backward":  # The vendors need both of these.
+      shape = (*arrays["x"].shape[:2], layout.directions * layout.output_size)
+      operands.setdefault("d_y", varying_like(jnp.zeros(shape, dtype), arrays))
+      asked["d_x"] = jax.ShapeDtypeStruct(arrays["x"].shape, dtype)
+
+    attributes = {"descriptor": np.frombuffer(descriptor(problem), np.uint8)}
+    found = plugin.call(self.target(stage), operands, asked, attributes)
+
+    # An empty sequence hands its state on, and its state's cotangent back.
+    passed_on = {"h_n": "h_0", "c_n": "c_0", "d_h_0": "d_h_n", "d_c_0": "d_c_n"}
+    for name, array in found.items():
+      if name == "d_weights":
+        (found[name],) = jax.vjp(to_vendor, array)[1](array)
+      elif name in passed_on:
+        found[name] = steps.unless_empty(array, jnp.asarray(arrays.get(passed_on[name], 0), dtype))
+      else:
+        found[name] = steps.crossing(array)
+    return {name: found[name].astype(shape.dtype) for name, shape in results.items()}

@@ -1,0 +1,40 @@
+"""What back ends on vendors' kernels share, and which of them `implementation=None` may pick."""
+
+import abc
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_ext._src.operation import Arrays, Backend, Shapes
+
+# A kernel becomes a default only once the contract tests have passed on it on real hardware.
+# docs/devices.md says what has been run.
+PASSED_ON_HARDWARE = {
+  ("attention", "cudnn"): False,
+  ("attention", "pallas"): False,
+  ("recurrent", "cudnn"): False,
+  ("recurrent", "miopen"): False,
+}
+
+
+class VendorBackend(Backend):
+  is_opaque = True
+  takes_empty_arrays = False
+  platform: str
+
+  @abc.abstractmethod
+  def compute(self, operation: Any, operands: Arrays, results: Shapes) -> Arrays:
+    """The outputs and, in training, those of the saved arrays that it reads."""
+
+  def why_not(self, operation: Any, operands: Shapes, platform: str | None) -> str | None:
+    reason = super().why_not(operation, operands, platform)
+    if reason or operation.implementation or PASSED_ON_HARDWARE[operation.kind, self.name]:
+      return reason
+    return "it has not yet passed on real hardware, and so runs only when named"
+
+  def forward(self, operation: Any, operands: Arrays, results: Shapes) -> Arrays:
+    computed = self.compute(operation, operands, results)
+    return {
+      name: computed[name].astype(shape.dtype) if name in computed else jnp.zeros_like(shape)
+      for name, shape in results.items()
+    }
