@@ -20,14 +20,14 @@ SHAPES = (
 def measure(shape: Shape, training: bool, rounds: int) -> report.Row:
   seconds = timing.race(attention_peers.contenders(shape, training), rounds)
   limit = shape.flops(training) / machine.peak_flops()
-  if shape.queries == 1:
+  if shape.queries == 1 and not training:
     cache_bytes = 2 * 4 * shape.batch * shape.keys * shape.key_heads * shape.width
     limit = cache_bytes / machine.read_bandwidth()
   return report.Row(shape.name, seconds, limit, in_mean=shape.window is None)
 
 
-def tables(rounds: int) -> Iterator[str]:
+def tables(rounds: int) -> Iterator[report.Comparison]:
   for title, training in (("forward", False), ("training step", True)):
     shapes = [shape for shape in SHAPES if shape.queries > 1 or not training]
     progress = tqdm.tqdm(shapes, f"attention, {title}", leave=False, disable=None)
-    yield report.comparison(title, [measure(shape, training, rounds) for shape in progress])
+    yield report.Comparison(f"attention, {title}", [measure(shape, training, rounds) for shape in progress])

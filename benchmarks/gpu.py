@@ -135,11 +135,11 @@ def main() -> None:
   print(f"{jax.devices('cuda')[0].device_kind}, jax {jax.__version__}.\n", flush=True)
   for stage, training in (("forward", False), ("training step", True)):
     rows = [measure(name, attention_ways(sizes, training)) for name, sizes in ATTENTION.items()]
-    print(report.comparison(f"attention, bfloat16, {stage}", rows), end="\n\n", flush=True)
+    print(report.Comparison(f"attention, bfloat16, {stage}", rows), end="\n\n", flush=True)
     for cell in ("LSTM", "GRU"):
       ways = {name: recurrent_ways(cell, sizes, training) for name, sizes in RECURRENT.items()}
       rows = [measure(name, each) for name, each in ways.items()]
-      print(report.comparison(f"{cell}, float32, {stage}", rows), end="\n\n", flush=True)
+      print(report.Comparison(f"{cell}, float32, {stage}", rows), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -44,10 +44,12 @@ def read_bandwidth() -> float:
   return _best_rate(read)
 
 
-def describe() -> str:
+def name() -> str:
   details = pathlib.Path("/proc/cpuinfo")
   model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
-  return (
-    f"{model[1] if model else platform.machine()}, {CORES} cores, {_cpu.instruction_set()}; "
-    f"peak {peak_flops() / 1e9:.0f} GFLOP/s in float32, reads {read_bandwidth() / 1e9:.0f} GB/s"
-  )
+  return f"{model[1] if model else platform.machine()}, {CORES} cores, {_cpu.instruction_set()}"
+
+
+def describe() -> str:
+  peak, bandwidth = peak_flops() / 1e9, read_bandwidth() / 1e9
+  return f"{name()}; peak {peak:.0f} GFLOP/s in float32, reads {bandwidth:.0f} GB/s"

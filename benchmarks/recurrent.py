@@ -25,9 +25,9 @@ def measure(cell: str, shape: Shape, training: bool, rounds: int) -> report.Row:
   return report.Row(shape.name, seconds, problem.flops(training) / machine.peak_flops())
 
 
-def tables(rounds: int) -> Iterator[str]:
+def tables(rounds: int) -> Iterator[report.Comparison]:
   for cell, training in itertools.product(("LSTM", "GRU"), (False, True)):
     title = f"{cell}, {'training step' if training else 'forward'}"
     shapes = [shape for shape in SHAPES if shape.steps > 1 or not training]
     progress = tqdm.tqdm(shapes, title, leave=False, disable=None)
-    yield report.comparison(title, [measure(cell, shape, training, rounds) for shape in progress])
+    yield report.Comparison(title, [measure(cell, shape, training, rounds) for shape in progress])

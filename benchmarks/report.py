@@ -20,9 +20,17 @@ class Row:
     return min(ways, default=None)
 
   @property
+  def ours(self) -> float:
+    return self.seconds[OURS]
+
+  @property
+  def fastest_peer(self) -> str:
+    peers = (key for key in self.seconds if key != OURS)
+    return min(peers, key=self.seconds.__getitem__, default="").partition("/")[0]
+
+  @property
   def ratio(self) -> float:
-    peers = (time for key, time in self.seconds.items() if key != OURS)
-    return min(peers, default=math.nan) / self.seconds[OURS]
+    return (self.best_of(self.fastest_peer) or math.nan) / self.ours
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -40,20 +48,27 @@ def mean_ratio(rows: Iterable[Row]) -> float:
   return statistics.geometric_mean(row.ratio for row in rows if row.in_mean)
 
 
-def comparison(title: str, rows: Sequence[Row]) -> str:
-  """Times in milliseconds, our speed over the fastest peer's, and our share of the limit."""
-  contenders = list(dict.fromkeys(key.partition("/")[0] for row in rows for key in row.seconds))
-  lines = [
-    [
-      row.name,
-      *(milliseconds(row.best_of(contender)) for contender in contenders),
-      f"{row.ratio:.2f}×",
-      f"{row.limit_seconds / row.seconds[OURS]:.0%}" if row.limit_seconds else "",
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+  """Prints as times in milliseconds, our speed over the fastest peer's, and our share of the limit."""
+
+  title: str
+  rows: Sequence[Row]
+
+  def __str__(self) -> str:
+    rows = self.rows
+    contenders = list(dict.fromkeys(key.partition("/")[0] for row in rows for key in row.seconds))
+    lines = [
+      [
+        row.name,
+        *(milliseconds(row.best_of(contender)) for contender in contenders),
+        f"{row.ratio:.2f}×",
+        f"{row.limit_seconds / row.ours:.0%}" if row.limit_seconds else "",
+      ]
+      for row in rows
     ]
-    for row in rows
-  ]
-  if any(row.in_mean for row in rows):
-    left_out = ", ".join(row.name for row in rows if not row.in_mean)
-    label = "geometric mean" + (f", without {left_out}" if left_out else "")
-    lines.append([label, *[""] * len(contenders), f"**{mean_ratio(rows):.2f}×**", ""])
-  return markdown([f"{title}, ms", *contenders, "speed-up", "of limit"], lines)
+    if any(row.in_mean for row in rows):
+      left_out = ", ".join(row.name for row in rows if not row.in_mean)
+      label = "geometric mean" + (f", without {left_out}" if left_out else "")
+      lines.append([label, *[""] * len(contenders), f"**{mean_ratio(rows):.2f}×**", ""])
+    return markdown([f"{self.title}, ms", *contenders, "speed-up", "of limit"], lines)

@@ -74,8 +74,8 @@ def demo(options: list[str]) -> None:
 
 
 def bench(options: list[str]) -> None:
-  """Times jax_ext beside its peers. Takes suite names and --rounds."""
-  setup(["peers"])
+  """Times jax_ext beside its peers. Takes suite names and options; see --help."""
+  setup(["examples", "peers"])
   run(PYTHON, "-m", "benchmarks", *options, JAX_PLATFORMS="cpu")
 
 

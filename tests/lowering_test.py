@@ -138,7 +138,7 @@ class RefusalTest(harness.TestCase):
     layer = rnn.GRU(2, 7, implementation="miopen")
     with (
       mock.patch("jax_ext._src.recurrent.gpu.default_platform", return_value="rocm"),
-      self.assertRaisesRegex(ValueError, "plugin for rocm did not load.*setup rocm"),
+      self.assertRaisesRegex(ValueError, "rocm plugin did not load.*setup rocm"),
     ):
       jax.eval_shape(layer, jnp.zeros(layer.num_params), jnp.zeros((1, 1, 2)))
 

@@ -59,7 +59,7 @@ def why_missing(platform: str, target: str | None = None) -> str | None:
   """Why a platform's plugin cannot run `target` and what to do about it, or None if it can."""
   advice = _HOW_TO_BUILD[platform]
   if (module := modules.get(platform)) is None:
-    return f"the jaxlib_ext plugin for {platform} did not load ({_loaded[platform]}). {advice}"
+    return f"the jaxlib_ext {platform} plugin did not load ({_loaded[platform]}). {advice}"
   if target is not None and target not in module.targets():
     return f"the plugin at {module.__file__} is too old to have {target}. {advice}"
   return None

@@ -1,0 +1,64 @@
+"""Seeded shapes of the kinds that users bring, to find cliffs between the named ones."""
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+
+import tqdm
+
+from benchmarks import attention, attention_peers, recurrent, recurrent_peers, report
+
+COUNT = 16  # Shapes for each operation and pass.
+_MOST_FLOPS = 6e9  # In a forward pass, to keep the sweep short.
+_LENGTHS = (16, 50, 77, 128, 197, 256, 512, 1000, 1500)
+
+
+def attention_shapes(seed: int) -> Iterator[attention_peers.Shape]:
+  pick = random.Random(seed).choice
+  while True:
+    batch, key_heads, queries = pick((1, 2, 3, 7)), pick((1, 2, 5, 8)), pick((1, 4, *_LENGTHS))
+    heads, width = key_heads * pick((1, 1, 4)), pick((32, 40, 64, 80, 96, 128, 256))
+    keys = pick(_LENGTHS) if queries < 16 or pick((False, False, True)) else queries
+    causal = keys == queries and pick((False, True))
+    name = f"{batch} × {queries} × {keys}, {heads}/{key_heads} heads of {width}" + ", causal" * causal
+    shape = attention_peers.Shape(name, batch, queries, keys, heads, key_heads, width, causal)
+    if shape.flops(False) <= _MOST_FLOPS:
+      yield shape
+
+
+def recurrent_shapes(seed: int) -> Iterator[tuple[str, recurrent_peers.Shape]]:
+  pick = random.Random(seed).choice
+  while True:
+    cell, batch, steps = pick(("LSTM", "GRU")), pick((1, 3, 7, 16, 50)), pick((10, 35, 77, 200))
+    inputs, hidden = pick((13, 40, 80, 128, 300)), pick((20, 32, 50, 100, 200, 320, 512, 1024))
+    layers, directions = pick((1, 1, 2)), pick((1, 1, 2))
+    name = f"{cell} {batch} × {steps}, {inputs} → {hidden}, {layers} × {directions}"
+    if 8 * batch * steps * layers * directions * hidden * (inputs + hidden) <= _MOST_FLOPS:
+      yield cell, recurrent_peers.Shape(name, batch, steps, inputs, hidden, layers, directions)
+
+
+def _races(kind: str, training: bool, rounds: int) -> Iterator[Callable[[], report.Row]]:
+  if kind == "attention":
+    for shape in attention_shapes(training):
+      yield functools.partial(attention.measure, shape, training, rounds)
+  for cell, sizes in recurrent_shapes(training):
+    yield functools.partial(recurrent.measure, cell, sizes, training, rounds)
+
+
+def tables(rounds: int) -> Iterator[str]:
+  summary, behind = [], []
+  for kind in ("attention", "recurrent"):
+    for stage, training in (("forward", False), ("training step", True)):
+      title, races = f"{kind}, {stage}", _races(kind, training, min(rounds, 3))
+      rows = [next(races)() for _ in tqdm.trange(COUNT, desc=title, leave=False, disable=None)]
+      ratios = [row.ratio for row in rows]
+      figures = min(ratios), report.mean_ratio(rows), max(ratios)
+      summary.append([title, str(COUNT), *(f"{figure:.2f}×" for figure in figures)])
+      behind += [
+        [f"{stage}: {row.name}", report.milliseconds(row.ours), row.fastest_peer, f"{row.ratio:.2f}×"]
+        for row in rows
+        if row.ratio < 1
+      ]
+  yield report.markdown(["sweep", "shapes", "worst", "geometric mean", "best"], summary)
+  if behind:
+    yield report.markdown(["where we lose", "jax_ext, ms", "to", "speed-up"], behind)
