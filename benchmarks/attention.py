@@ -30,4 +30,6 @@ def tables(rounds: int) -> Iterator[report.Comparison]:
   for title, training in (("forward", False), ("training step", True)):
     shapes = [shape for shape in SHAPES if shape.queries > 1 or not training]
     progress = tqdm.tqdm(shapes, f"attention, {title}", leave=False, disable=None)
-    yield report.Comparison(f"attention, {title}", [measure(shape, training, rounds) for shape in progress])
+    yield report.Comparison(
+      f"attention, {title}", [measure(shape, training, rounds) for shape in progress]
+    )

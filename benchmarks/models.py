@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from benchmarks import report, timing
+from benchmarks import flax_models, report, timing
 from jax_ext import nn
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
@@ -37,7 +37,11 @@ def _prefill() -> list[timing.Contender]:
   return [on(nn), on(jax.nn)]
 
 
-MODELS = {"distilgpt2, prefill of 1,024 tokens": _prefill}
+MODELS = {
+  "distilgpt2, prefill of 1,024 tokens": _prefill,
+  "Flax transformer, training step": flax_models.transformers,
+  "Flax LSTM, training step": flax_models.taggers,
+}
 
 
 def tables(rounds: int) -> Iterator[str]:

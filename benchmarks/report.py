@@ -50,7 +50,7 @@ def mean_ratio(rows: Iterable[Row]) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-  """Prints as times in milliseconds, our speed over the fastest peer's, and our share of the limit."""
+  """Prints as milliseconds, our speed over the fastest peer's, and our share of the limit."""
 
   title: str
   rows: Sequence[Row]

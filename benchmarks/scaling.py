@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 import tqdm
 
-from benchmarks import attention, attention_peers, machine, recurrent, recurrent_peers, report, timing
+from benchmarks import (
+  attention,
+  attention_peers,
+  machine,
+  recurrent,
+  recurrent_peers,
+  report,
+  timing,
+)
 from jax_ext import nn
 from jaxlib_ext import _cpu
 
@@ -65,4 +73,6 @@ def tables(rounds: int) -> Iterator[str]:
     [name, *(_growth(*change, training, rounds) for training in (False, True))]
     for name, change in tqdm.tqdm(grown.items(), "growth", leave=False, disable=None)
   ]
-  yield report.markdown(["growth in time over growth in arithmetic", "forward", "training step"], lines)
+  yield report.markdown(
+    ["growth in time over growth in arithmetic", "forward", "training step"], lines
+  )

@@ -20,7 +20,9 @@ def attention_shapes(seed: int) -> Iterator[attention_peers.Shape]:
     heads, width = key_heads * pick((1, 1, 4)), pick((32, 40, 64, 80, 96, 128, 256))
     keys = pick(_LENGTHS) if queries < 16 or pick((False, False, True)) else queries
     causal = keys == queries and pick((False, True))
-    name = f"{batch} × {queries} × {keys}, {heads}/{key_heads} heads of {width}" + ", causal" * causal
+    name = (
+      f"{batch} × {queries} × {keys}, {heads}/{key_heads} heads of {width}" + ", causal" * causal
+    )
     shape = attention_peers.Shape(name, batch, queries, keys, heads, key_heads, width, causal)
     if shape.flops(False) <= _MOST_FLOPS:
       yield shape
@@ -55,7 +57,12 @@ def tables(rounds: int) -> Iterator[str]:
       figures = min(ratios), report.mean_ratio(rows), max(ratios)
       summary.append([title, str(COUNT), *(f"{figure:.2f}×" for figure in figures)])
       behind += [
-        [f"{stage}: {row.name}", report.milliseconds(row.ours), row.fastest_peer, f"{row.ratio:.2f}×"]
+        [
+          f"{stage}: {row.name}",
+          report.milliseconds(row.ours),
+          row.fastest_peer,
+          f"{row.ratio:.2f}×",
+        ]
         for row in rows
         if row.ratio < 1
       ]

@@ -8,10 +8,12 @@ import pathlib
 import re
 import subprocess
 import sys
+import tempfile
 
 if sys.version_info < (3, 11):  # noqa: UP036
   sys.exit(f"jax_ext needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
 
+import distributions
 import environment
 import tools
 from environment import PYTHON, ROOT, run
@@ -58,13 +60,17 @@ def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str
 
 
 def wheel(options: list[str]) -> None:
-  """Builds the wheel with Bazel, into dist/. Takes options for `bazel run`."""
-  environment.prepare()
+  """Builds the wheel and the source distribution into dist/. --cuda and --rocm add a plugin's."""
+  vendors = [name for name in ("cuda", "rocm") if f"--{name}" in options]
+  options = [option for option in options if option.removeprefix("--") not in vendors]
+  environment.prepare("wheel", *vendors)
   if not (bazel := tools.find_bazel()):
     sys.exit("Bazel is not available for this machine. `pip wheel .` builds a wheel without it.")
-  run(
-    *bazel, "run", *options, "//build:make_wheel", "--", ROOT / "dist", JAX_EXT_PYTHON=str(PYTHON)
-  )
+  with tempfile.TemporaryDirectory() as folder:
+    for name in ("cpu", *vendors):
+      target = "//build:make_wheel" + f"_{name}" * (name != "cpu")
+      run(*bazel, "run", *options, target, "--", folder, JAX_EXT_PYTHON=str(PYTHON))
+    distributions.finish(pathlib.Path(folder), ROOT / "dist")
 
 
 def demo(options: list[str]) -> None:
@@ -75,7 +81,7 @@ def demo(options: list[str]) -> None:
 
 def bench(options: list[str]) -> None:
   """Times jax_ext beside its peers. Takes suite names and options; see --help."""
-  setup(["examples", "peers"])
+  setup(["examples", "peers", "flax"])
   run(PYTHON, "-m", "benchmarks", *options, JAX_PLATFORMS="cpu")
 
 

@@ -1,7 +1,8 @@
-"""Packs what Bazel built into a wheel: make_wheel OUTPUT_FOLDER. Run it with `bazel run`."""
+"""Packs what Bazel built into a wheel: make_wheel PLUGIN OUTPUT_FOLDER, under `bazel run`."""
 
 import os
 import pathlib
+import runpy
 import shutil
 import sys
 import tempfile
@@ -18,16 +19,39 @@ class Compiled(setuptools.Distribution):
 
 setuptools.setup(distclass=Compiled)
 """
+# It puts one module beside the CPU's, where jax_ext looks for it.
+PLUGIN_PROJECT = """
+[project]
+name = "jax_ext_{vendor}"
+version = "{version}"
+description = "The {vendor} plugin of jax_ext"
+readme = "README.md"
+license = "Apache-2.0"
+dependencies = {dependencies}
+
+[tool.setuptools]
+packages = ["jaxlib_ext"]
+package-data = {{ jaxlib_ext = ["_{vendor}.so"] }}
+"""
 
 
-def main(output: str) -> None:
+def describe_plugin(vendor: str, project: pathlib.Path) -> None:
+  version = runpy.run_path("jax_ext/version.py")["__version__"]
+  dependencies = [f"jax_ext=={version}", *["jax[cuda13]"] * (vendor == "cuda")]
+  text = PLUGIN_PROJECT.format(vendor=vendor, version=version, dependencies=dependencies)
+  project.unlink()
+  project.write_text(text)
+
+
+def main(plugin: str, output: str) -> None:
   with tempfile.TemporaryDirectory() as folder:
     staging = pathlib.Path(folder, "jax_ext")
     shutil.copytree(".", staging, ignore=shutil.ignore_patterns("build", "external", "__pycache__"))
-    (staging / "setup.py").write_text(SETUP)
     os.chdir(staging)
-    name = build_meta.build_wheel(output, {"--global-option": ["--quiet"]})
-  print("Built", os.path.join(output, name))
+    pathlib.Path("setup.py").write_text(SETUP)
+    if plugin != "cpu":
+      describe_plugin(plugin, pathlib.Path("pyproject.toml"))
+    build_meta.build_wheel(output, {"--global-option": ["--quiet"]})
 
 
 if __name__ == "__main__":

@@ -1,24 +1,30 @@
-"""Finds Bazel and buildifier, or installs them from conda-forge into the checkout."""
+"""Finds programs such as Bazel, or installs them from conda-forge into the checkout.
 
+`python tools.py SPEC` installs one, and prints the folder of its executables.
+"""
+
+import contextlib
 import os
 import pathlib
+import re
 import shutil
 import subprocess
+import sys
 
 import environment
 
 BAZEL_VERSION = (environment.ROOT / ".bazelversion").read_text().strip()
 
 
-def install_program(name: str, spec: str) -> pathlib.Path | None:
+def install_program(spec: str) -> pathlib.Path | None:
   """Returns the folder that holds the program, or None if it cannot be installed here."""
-  folder = environment.ROOT / ".cache" / "tools" / name
+  folder = environment.ROOT / ".cache" / "tools" / re.split("[=<>]", spec)[0]
   finished = folder / "installed"
   if not finished.exists() or finished.read_text() != spec:
     environment.install("py-rattler")
     print(f"Installing {spec} from conda-forge into {folder}", flush=True)
     installer = environment.ROOT / "build" / "conda_forge.py"
-    if subprocess.call([environment.PYTHON, installer, spec, folder]):
+    if subprocess.call([environment.PYTHON, installer, spec, folder], stdout=sys.stderr):
       return None
     finished.write_text(spec)
   return folder
@@ -39,7 +45,7 @@ def find_bazel() -> list[str] | None:
   for name in ("bazelisk", "bazel"):
     if (program := shutil.which(name)) and _is_our_bazel(program):
       return [program]
-  folder = install_program("bazel", f"bazel=={BAZEL_VERSION}")
+  folder = install_program(f"bazel=={BAZEL_VERSION}")
   if folder is None:
     return None
   # What the package's own `bazel` wrapper runs, without its splitting of arguments at spaces.
@@ -49,3 +55,11 @@ def find_bazel() -> list[str] | None:
     os.fspath(folder / "bin" / "bazel-real"),
     f"--output_user_root={folder / 'share' / 'bazel'}",
   ]
+
+
+if __name__ == "__main__":
+  with contextlib.redirect_stdout(sys.stderr):
+    found = install_program(sys.argv[1])
+  if not found:
+    sys.exit(f"conda-forge has no {sys.argv[1]} for this machine.")
+  print(found / "bin")

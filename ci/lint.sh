@@ -3,14 +3,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-buildifier=$(cd build && python3 -c '
-import contextlib, sys, environment, tools
-with contextlib.redirect_stdout(sys.stderr):
-  environment.prepare("lint")
-  folder = tools.install_program("buildifier", "buildifier")
-print(folder / "bin" / "buildifier" if folder else "")')
-# Where conda-forge has none for this machine, Bazel's makers publish it on npm too.
-if [[ $buildifier ]]; then command=("$buildifier"); else command=(npx --yes @bazel/buildifier); fi
+(cd build && python3 -c 'import environment; environment.prepare("lint")')
+if folder=$(python3 build/tools.py buildifier); then
+  command=("$folder/buildifier")
+else
+  command=(npx --yes @bazel/buildifier)  # Bazel's makers publish it there too.
+fi
 tracked() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 native() { tracked '*.cc' '*.h' | xargs -0 .venv/bin/clang-format "$@"; }
 # The stand-ins exist to call the native rules that buildifier warns of.

@@ -1,22 +1,31 @@
 #!/usr/bin/env bash
-# Installs the Bazel wheel, and the last commit by its git URL, and runs the kernels from each.
+# Installs each form of the package in a clean environment outside the checkout, and runs its kernels.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-
-rm -rf dist
-python3 build/build.py wheel
-python3 -m venv "$scratch/environment"
-python=$scratch/environment/bin/python
+ci/debian.sh clang
 git clone --quiet "$checkout" "$scratch/unbuilt"
 
-for package in "$checkout"/dist/*.whl "git+file://$checkout"; do
-  "$python" -m pip install --quiet "$package"
+# try PYTHON REQUIREMENT...
+try() {
+  local python=$scratch/$(basename "$1")-environment/bin/python
+  [[ -x $python ]] || "$1" -m venv "${python%/bin/python}"
+  "$python" -m pip install --quiet --no-cache-dir "${@:2}"
   # Python started in a checkout that was never built must find the installed kernels too.
   for folder in "$scratch" "$scratch/unbuilt"; do
     (cd "$folder" && "$python" -W error - < "$checkout/ci/installed.py")
   done
   "$python" -m pip uninstall --quiet --yes jax_ext
-done
+}
+
+rm -rf dist
+python3 build/build.py wheel
+try python3 "$checkout"/dist/*.whl jax==0.10.2 jaxlib==0.10.2
+# This shows that no file is missing, which needs no optimiser.
+CXXFLAGS=-O0 try python3 "$checkout"/dist/*.tar.gz
+
+newest=$(command -v python3.13 || true)
+"$newest" -m ensurepip --version &> /dev/null || newest=$(python3 build/tools.py python=3.13)/python3.13
+CXX=clang++ try "$newest" "git+file://$checkout"

@@ -3,7 +3,16 @@
 from jax_ext import initializers, nn, rnn
 from jax_ext._src.explain.api import explain
 from jax_ext._src.export import export_checks
+from jax_ext._src.patching import patch
 from jax_ext._src.settings import default_implementation
 from jax_ext.version import __version__ as __version__
 
-__all__ = ["default_implementation", "explain", "export_checks", "initializers", "nn", "rnn"]
+__all__ = [
+  "default_implementation",
+  "explain",
+  "export_checks",
+  "initializers",
+  "nn",
+  "patch",
+  "rnn",
+]

@@ -1,11 +1,8 @@
 """Our names and signatures beside the installed JAX's, and the examples in our docstrings."""
 
-import doctest
 import importlib
 import inspect
 
-import jax
-import jax.numpy as jnp
 from absl.testing import absltest, parameterized
 from jax.experimental import rnn as jax_rnn
 
@@ -63,13 +60,16 @@ class ApiTest(harness.TestCase):
 
   @parameterized.parameters(jax_ext, jax_ext.nn, jax_ext.initializers, jax_ext.rnn)
   def test_every_function_has_an_example_that_runs(self, module):
-    scope = {"jax": jax, "jnp": jnp, "jax_ext": jax_ext, **vars(jax_ext)}
-    for name in set(module.__all__) - PASSED_THROUGH - {"initializers", "nn", "rnn", "Initializer"}:
-      text = getattr(module, name).__doc__
-      result = doctest.DocTestRunner().run(
-        doctest.DocTestParser().get_doctest(text, scope, name, None, 0)
-      )
-      self.assertEqual((result.failed, result.attempted > 0), (0, True), name)
+    names = set(module.__all__) - PASSED_THROUGH - {"initializers", "nn", "rnn", "Initializer"}
+    self.assert_examples_run(module, names)
+
+  def test_importing_brings_in_no_framework(self):
+    code = "import sys, jax_ext; print(*{name.partition('.')[0] for name in sys.modules})"
+    imported = harness.run_python(code).stdout.split()
+    self.assertIn("jax_ext", imported)
+    self.assertNoCommonElements(
+      imported, ["equinox", "flax", "keras", "onnx", "safetensors", "torch"]
+    )
 
 
 if __name__ == "__main__":

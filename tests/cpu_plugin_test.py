@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import subprocess
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,15 @@ class LoadingTest(harness.TestCase):
     self.assertEqual(run.stdout, "[1. 1. 1.]\n", run.stderr)
     self.assertRegex(run.stderr, "UserWarning: .*plugin did not load.*build/build.py setup")
     self.assertRegex(run.stderr, "ValueError: implementation='cpu' cannot serve.*did not load")
+
+  def test_a_plugin_for_another_release_says_what_to_install(self):
+    self.assertIs(plugin._load("cpu"), _cpu)
+    for built, advice in (((0, 99), "newer jax and jaxlib"), ((-1, 0), "newer jax_ext")):
+      with mock.patch.object(_cpu, "ffi_version", built):
+        self.assertRegex(plugin._load("cpu"), f"built for XLA's interface .*{advice}")
+    self.enterContext(mock.patch("importlib.util.find_spec"))
+    self.enterContext(mock.patch("importlib.metadata.version", return_value="0.0.1"))
+    self.assertRegex(plugin._load("rocm"), r"from jax_ext 0.0.1.*install jax_ext_rocm==\d")
 
   def test_instruction_sets_differ(self):
     """Otherwise the runs on each of them would prove nothing."""

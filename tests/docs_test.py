@@ -1,7 +1,5 @@
 """The manual's code runs."""
 
-import re
-
 from absl.testing import absltest, parameterized
 
 from tests import harness
@@ -10,10 +8,7 @@ from tests import harness
 class DocsTest(harness.TestCase):
   @parameterized.parameters("attention", "devices", "recurrent", "transformations")
   def test_page(self, name):
-    page = harness.ROOT / "docs" / f"{name}.md"
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    self.assertNotEmpty(blocks)
-    exec(compile("\n".join(blocks), str(page), "exec"), {})
+    self.assert_page_runs(f"docs/{name}.md")
 
 
 if __name__ == "__main__":

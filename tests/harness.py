@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import doctest
 import functools
 import itertools
 import math
 import os
 import pathlib
 import random
+import re
 import subprocess
 import sys
 
@@ -17,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
+import jax_ext
 from jaxlib_ext import _cpu
 from tests import DEVICE
 
@@ -140,6 +143,24 @@ class TestCase(parameterized.TestCase):
       self.assertEqual(got.shape, wanted.shape, name)
       size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
       np.testing.assert_allclose(got, wanted, rtol=rounding, atol=tolerance * size, err_msg=name)
+
+  def assert_fused(self, function, *arguments):
+    self.assertIn("jax_ext", str(jax.make_jaxpr(function)(*arguments)))
+
+  def assert_examples_run(self, module, names, **scope):
+    """Each of the module's named objects has an example in its docstring, and it is right."""
+    scope |= {"jax": jax, "jnp": jnp, "jax_ext": jax_ext, **vars(jax_ext)}
+    for name in names:
+      example = doctest.DocTestParser().get_doctest(
+        getattr(module, name).__doc__, scope, name, None, 0
+      )
+      result = doctest.DocTestRunner().run(example)
+      self.assertEqual((result.failed, result.attempted > 0), (0, True), name)
+
+  def assert_page_runs(self, path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / path).read_text(), re.DOTALL)
+    self.assertNotEmpty(blocks)
+    exec(compile("\n".join(blocks), path, "exec"), {})
 
   def assert_same_bits(self, actual, expected):
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

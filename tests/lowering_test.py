@@ -14,6 +14,7 @@ from absl.testing import absltest, parameterized
 import jax_ext
 from jax_ext import nn, rnn
 from jax_ext._src import vendor
+from jax_ext._src.recurrent.layers import layout_of
 from jax_ext._src.recurrent.miopen import Miopen
 from tests import harness
 from tests.vendor_programs import PROGRAMS
@@ -146,13 +147,13 @@ class RefusalTest(harness.TestCase):
 class MiopenLayoutTest(harness.TestCase):
   def test_a_bidirectional_lstm(self):
     layer = rnn.LSTM(1, 1, bidirectional=True)
-    converted = Miopen().to_vendor(layer._layout(), jnp.arange(32.0))
+    converted = Miopen().to_vendor(layout_of(layer), jnp.arange(32.0))
     # Input forward, input backward, recurrent forward, recurrent backward; each i, f, o, g.
     matrices = [0, 1, 3, 2, 8, 9, 11, 10, 4, 5, 7, 6, 12, 13, 15, 14]
     self.assertEqual(converted.tolist(), matrices + [16 + each for each in matrices])
 
   def test_a_stacked_gru_without_biases(self):
-    converted = Miopen().to_vendor(rnn.GRU(2, 1, 2, bias=False)._layout(), jnp.arange(15.0))
+    converted = Miopen().to_vendor(layout_of(rnn.GRU(2, 1, 2, bias=False)), jnp.arange(15.0))
     self.assertEqual(converted.tolist(), [2, 3, 0, 1, 4, 5, 7, 6, 8, 10, 9, 11, 13, 12, 14])
 
 

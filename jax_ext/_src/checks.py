@@ -1,6 +1,7 @@
 """Checks of arguments. Each error names the argument, what was expected and what came."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -128,6 +129,18 @@ def lengths(name: str, value: Any, limit: int) -> jax.Array:
     if low < 0 or (isinstance(limit, int) and high > limit):
       raise ValueError(f"{name}: expected values from 0 to {limit}, got {low if low < 0 else high}")
   return saturating_int32(array)
+
+
+def precision(given: Any) -> Any:
+  """What `jnp.dot` takes as its `precision`, in a form that can be hashed."""
+  if given is None:
+    return None
+  matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+  try:
+    jax.eval_shape(functools.partial(jnp.dot, precision=given), matrix, matrix)
+  except (TypeError, ValueError):
+    raise ValueError(f"precision: expected what `jnp.dot` takes, got {given!r}") from None
+  return tuple(given) if isinstance(given, list) else given
 
 
 def dropout(name: str, rate: Any, key: Any) -> float:

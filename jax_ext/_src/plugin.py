@@ -3,21 +3,26 @@
 import contextlib
 import ctypes
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import pathlib
+import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import jax
+import jaxlib
+
+from jax_ext.version import __version__
 
 INSTRUCTION_SET_VARIABLE = "JAX_EXT_CPU_ISA"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 _HOW_TO_BUILD = {
   "cpu": "Reinstall jax_ext or, in a checkout, run `python build/build.py setup`.",
-  "cuda": "In a checkout, build it with `python build/build.py setup cuda`.",
-  "rocm": "In a checkout, build it with `python build/build.py setup rocm`.",
+  "cuda": "Install the jax_ext_cuda wheel, or run `python build/build.py setup cuda`.",
+  "rocm": "Install the jax_ext_rocm wheel, or run `python build/build.py setup rocm`.",
 }
 
 
@@ -30,17 +35,48 @@ def load_nvidia_libraries() -> None:
         ctypes.CDLL(str(pathlib.Path(folder, library)))
 
 
+def _jaxlib_ffi_version() -> tuple[int, ...] | None:
+  with contextlib.suppress(OSError):
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))) or None
+  return None
+
+
+def _check_release(platform: str) -> None:
+  """A GPU's plugin has a wheel of its own, which pip does not upgrade together with ours."""
+  with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+    if (release := importlib.metadata.version(f"jax_ext_{platform}")) != __version__:
+      raise ImportError(
+        f"it is from jax_ext {release}, and this is {__version__}: "
+        f"install jax_ext_{platform}=={__version__}"
+      )
+
+
+def _check_interface(module: ModuleType) -> None:
+  """XLA would find this out later, and then fail to start the whole platform."""
+  built, offered = getattr(module, "ffi_version", None), _jaxlib_ffi_version()
+  if built and offered and (built[0] != offered[0] or built > offered):
+    newer = "jax and jaxlib" if built > offered else "jax_ext"
+    raise ImportError(
+      f"it is built for XLA's interface {built[0]}.{built[1]}, and jaxlib {jaxlib.__version__} has "
+      f"{offered[0]}.{offered[1]}: install a newer {newer}"
+    )
+
+
 def _load(platform: str) -> ModuleType | str:
   """The platform's module, or why there is none."""
   name = f"jaxlib_ext._{platform}"
   try:
-    if platform == "cuda" and importlib.util.find_spec(name):
-      load_nvidia_libraries()
+    if platform != "cpu" and importlib.util.find_spec(name):
+      _check_release(platform)
+      if platform == "cuda":
+        load_nvidia_libraries()
     module = importlib.import_module(name)
-  except ImportError as error:
+    _check_interface(module)
+    for target, handler in module.targets().items():
+      jax.ffi.register_ffi_target(target, handler, platform=_XLA_PLATFORMS[platform])
+  except (ImportError, jax.errors.JaxRuntimeError) as error:
     return str(error)
-  for target, handler in module.targets().items():
-    jax.ffi.register_ffi_target(target, handler, platform=_XLA_PLATFORMS[platform])
   return module
 
 

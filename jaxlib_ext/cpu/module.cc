@@ -44,6 +44,7 @@ py::bytes PackRnnDescriptor(const std::string& cell, const std::string& dtype, i
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("targets", Targets);
   module.def("supported_instruction_sets", SupportedInstructionSets);
   module.def("instruction_set", SelectedInstructionSet);

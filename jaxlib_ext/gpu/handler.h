@@ -12,6 +12,7 @@ using Operation = void (*)(Call& call, const Device& device);
 // `Handlers::Run<operation>` binds an operation to a platform's stream and allocator.
 template <class Handlers>
 void DefineModule(pybind11::module_& module) {
+  module.attr("ffi_version") = pybind11::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   // Exported programs hold these names.
   module.def("targets", [] {
     pybind11::dict targets;

@@ -3,10 +3,9 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ext._src.attention import arguments, dispatch
+from jax_ext._src.attention import dispatch
 
 
 def dot_product_attention(
@@ -82,11 +81,10 @@ def dot_product_attention(
     >>> nn.dot_product_attention(zeros, zeros, value, is_causal=True).ravel().tolist()
     [1.0, 1.5, 3.0]
   """
-  operands = arguments.heads(query, key, value)
-  return dispatch.attend(
-    arguments.Checker(operands["query"], operands["key"].shape[-3]),
-    operands,
-    unbatched=np.ndim(query) == 3,
+  return dispatch.attend_to_arrays(
+    query,
+    key,
+    value,
     bias=bias,
     mask=mask,
     scale=scale,

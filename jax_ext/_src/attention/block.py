@@ -29,7 +29,7 @@ class Block:
     key = operands["key"].astype(self.dtype)
     if self.visible is not None:
       (query, bad_query), (key, bad_key) = _split_finite(query), _split_finite(key)
-    logits = jnp.einsum("...kgth,...skh->...kgts", query, key)
+    logits = jnp.einsum("...kgth,...skh->...kgts", query, key, precision=problem.precision)
     if problem.soft_cap is not None:
       logits = problem.soft_cap * jnp.tanh(logits / problem.soft_cap)
     if "bias" in operands:
@@ -52,20 +52,19 @@ class Block:
       kept = dropout.kept(self.operands["dropout_seeds"], positions, self.key_index, rate)
       weights = jnp.where(self._grouped(kept), weights / (1 - rate), 0)
     if self.visible is None:
-      return _weighted_sums(weights, value)
+      return self._weighted_sums(weights, value)
     value, bad_value = _split_finite(value)
     meets_bad = self.visible & (bad_value != 0).any(-1).mT[..., None, None, :]
     poison = jnp.where(meets_bad.any((-3, -2)).mT[..., None], bad_value, 0).sum(-3)
-    sums = _weighted_sums(jnp.where(self.visible, weights, 0), value)
+    sums = self._weighted_sums(jnp.where(self.visible, weights, 0), value)
     sums += jnp.where(meets_bad.any(-1, keepdims=True), poison[..., None, None, :], 0)
     return jnp.where(self.visible.any(-1, keepdims=True), sums, 0)
 
   def _grouped(self, pairs: jax.Array) -> jax.Array:
     return grouped(self.operands, pairs)
 
-
-def _weighted_sums(weights: jax.Array, value: jax.Array) -> jax.Array:
-  return jnp.einsum("...kgts,...skv->...kgtv", weights, value)
+  def _weighted_sums(self, weights: jax.Array, value: jax.Array) -> jax.Array:
+    return jnp.einsum("...kgts,...skv->...kgtv", weights, value, precision=self.problem.precision)
 
 
 def _split_finite(array: jax.Array) -> tuple[jax.Array, jax.Array]:

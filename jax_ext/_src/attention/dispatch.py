@@ -4,19 +4,29 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jax_ext._src import checks, fused
-from jax_ext._src.attention.arguments import Checker
+from jax_ext._src.attention import arguments
 from jax_ext._src.attention.operation import Attention
 from jax_ext._src.operation import Arrays
 
 
+def attend_to_arrays(query: Any, key: Any, value: Any, **options: Any) -> Any:
+  operands = arguments.heads(query, key, value)
+  checker = arguments.Checker(operands["query"], operands["key"].shape[-3])
+  return attend(checker, operands, unbatched=np.ndim(query) == 3, **options)
+
+
 def attend(
-  checker: Checker,
+  checker: arguments.Checker,
   operands: Arrays,
   *,
   unbatched: bool = False,
   page_size: int | None = None,
+  precision: Any = None,
+  shared_dropout: bool = False,  # Whether all examples and heads drop the same pairs.
   **options: Any,
 ) -> Any:
   """`options` are the keyword arguments of `dot_product_attention`. One left out is None."""
@@ -55,16 +65,20 @@ def attend(
     dropout_rate=rate,
     page_size=page_size,
     return_residual=checks.flag("return_residual", given.get("return_residual")),
+    precision=checks.precision(precision),
     implementation=Attention.named(given.get("implementation")),
   )
   key = checks.random_key("dropout_key", given["dropout_key"]) if rate else None
-  return _dot_product_attention(problem, unbatched, operands | traced_window, traced_scale, key)
+  return _dot_product_attention(
+    problem, unbatched, shared_dropout, operands | traced_window, traced_scale, key
+  )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _dot_product_attention(
   problem: Attention,
   unbatched: bool,
+  shared_dropout: bool,
   operands: Arrays,
   traced_scale: jax.Array | None,
   dropout_key: jax.Array | None,
@@ -74,7 +88,8 @@ def _dot_product_attention(
     operands["query"] = query.astype(traced_scale.dtype) * traced_scale
   if dropout_key is not None:
     seeds = (*query.shape[:-3], query.shape[-2], 2)
-    operands["dropout_seeds"] = jax.random.bits(dropout_key, seeds, "uint32")
+    drawn = jax.random.bits(dropout_key, (2,) if shared_dropout else seeds, "uint32")
+    operands["dropout_seeds"] = jnp.broadcast_to(drawn, seeds)
   results = (fused.run if problem.page_size is None else _run_paged)(problem, operands)
   if unbatched:
     results = {name: result[0] for name, result in results.items()}

@@ -134,6 +134,8 @@ class Pallas(vendor.VendorBackend):
     reason = staging.why_never(operation, operands)
     if reason := reason or self.why_not_type("query", operands["query"].dtype):
       return reason
+    if operation.precision is not None and operands["query"].dtype == jnp.float32:
+      return f"JAX's kernels take no precision, and this call asks for {operation.precision}"
     if operation.return_residual:
       return "JAX's kernels give no log-sum-exp that can be differentiated"
     if (scale := abs(operation.scale * operation.gain)) > 2**32:

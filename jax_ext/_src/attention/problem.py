@@ -1,6 +1,7 @@
 """The settings and arrays of one attention call, as every back end receives them."""
 
 import dataclasses
+from typing import Any
 
 # Each array's axes after the batch axes, of which all have the same number:
 #   t queries, s keys, n query heads, k key heads, h and v widths, and others that stay whole.
@@ -50,4 +51,5 @@ class Problem:
   dropout_rate: float
   page_size: int | None
   return_residual: bool
+  precision: Any  # Of the products in plain JAX. The CPU kernels always have full precision.
   implementation: str | None

@@ -27,23 +27,19 @@ class Layers(abc.ABC):
   implementation: str | None = None
 
   def __post_init__(self) -> None:
-    self._layout()
+    layout_of(self)
 
   @abc.abstractmethod
   def _cell(self) -> cells.Cell: ...
 
-  def _layout(self) -> Layout:
-    sizes = self.input_size, self.hidden_size, self.num_layers, self.bidirectional
-    return Layout.checked(self._cell().gates, *sizes, getattr(self, "proj_size", 0), self.bias)
-
   @property
   def num_params(self) -> int:
     """The length of the flat weights."""
-    return self._layout().size
+    return layout_of(self).size
 
   def init(self, key: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
     """Flat weights, uniform within `1 / sqrt(hidden_size)` of 0."""
-    return self._layout().init(key, dtype)
+    return layout_of(self).init(key, dtype)
 
   def __call__(
     self,
@@ -64,6 +60,11 @@ class Layers(abc.ABC):
     return y, tuple(finals) if paired else finals[0]
 
 
+def layout_of(layers: Layers) -> Layout:
+  sizes = layers.input_size, layers.hidden_size, layers.num_layers, layers.bidirectional
+  return Layout.checked(layers._cell().gates, *sizes, getattr(layers, "proj_size", 0), layers.bias)
+
+
 def run(
   layers: Layers,
   x: Any,
@@ -76,7 +77,7 @@ def run(
 ) -> Any:
   return stack.run(
     layers._cell(),
-    layers._layout(),
+    layout_of(layers),
     x,
     states,
     weights,

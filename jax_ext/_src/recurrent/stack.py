@@ -24,12 +24,7 @@ _VENDORS = {backend.name for backend in Recurrent.backends if isinstance(backend
 def _precision(given: Any) -> Any:
   if given is None:  # Read now: a back end is chosen later, perhaps outside the user's context.
     return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-  matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
-  try:
-    jax.eval_shape(functools.partial(jnp.dot, precision=given), matrix, matrix)
-  except (TypeError, ValueError):
-    raise ValueError(f"precision: expected what `jnp.dot` takes, got {given!r}") from None
-  return tuple(given) if isinstance(given, list) else given
+  return checks.precision(given)
 
 
 def run(

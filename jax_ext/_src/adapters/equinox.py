@@ -1,0 +1,118 @@
+"""Equinox layers that hold Equinox's own parameters. As there, they see one example at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jax_ext._src import checks
+from jax_ext._src.adapters.cell import Cell, check_cell
+from jax_ext._src.attention import dispatch
+
+
+class RNN(eqx.Module):
+  """Runs an `eqx.nn.LSTMCell` or `GRUCell` over a sequence, in place of a `lax.scan` over it.
+
+  Under `vmap`, the examples become one batch for the fused kernels.
+
+  >>> layer = jax_ext.equinox.RNN(eqx.nn.LSTMCell(3, 5, key=jax.random.key(0)))
+  >>> outputs, (h, c) = jax.vmap(layer)(jnp.ones((4, 7, 3)))
+  >>> outputs.shape, h.shape
+  ((4, 7, 5), (4, 5))
+  """
+
+  cell: Any
+
+  def __check_init__(self) -> None:
+    check_cell(self.cell, eqx.nn.LSTMCell, eqx.nn.GRUCell)
+
+  def __call__(
+    self,
+    inputs: jax.Array,
+    hidden: Any = None,
+    *,
+    length: Any = None,
+    reverse: bool = False,
+    key: jax.Array | None = None,
+  ) -> tuple[jax.Array, Any]:
+    """Returns each step's `h`, `(time, hidden_size)`, and the final state.
+
+    Args:
+      inputs: `(time, input_size)`.
+      hidden: the cell's initial state, `(h, c)` or `h`; None for zeros.
+      length: how many steps are valid. Later outputs are 0.
+      reverse: whether to run from the last valid step to the first.
+      key: unused, as in Equinox's cells.
+    """
+    own, inputs = self.cell, checks.as_array("inputs", inputs)
+    if inputs.ndim != 2 or inputs.shape[1] != own.input_size:
+      raise ValueError(f"inputs: expected shape (time, {own.input_size}), got {inputs.shape}")
+    cell = Cell(own.weight_ih, own.weight_hh, own.bias, getattr(own, "bias_n", None))
+    given = ((None, None) if hidden is None else hidden) if cell.is_lstm else (hidden,)
+    states = [None if state is None else state[None] for state in given]
+    y, finals = cell(inputs[None], states, None if length is None else [length], reverse)
+    return y[0], tuple(final[0] for final in finals) if cell.is_lstm else finals[0][0]
+
+
+class MultiheadAttention(eqx.nn.MultiheadAttention):
+  """`eqx.nn.MultiheadAttention` on the fused kernels, with the same arguments and parameters.
+
+  A query that sees no key gives zeros, and a key drops other weights than it does in Equinox.
+
+  >>> layer = jax_ext.equinox.MultiheadAttention(2, 6, key=jax.random.key(0))
+  >>> x = jnp.ones((7, 6))  # length, features
+  >>> layer(x, x, x, is_causal=True).shape
+  (7, 6)
+  """
+
+  @classmethod
+  def like(cls, layer: eqx.nn.MultiheadAttention) -> "MultiheadAttention":
+    """A fused layer with the parameters and settings of one of Equinox's."""
+    if not isinstance(layer, eqx.nn.MultiheadAttention):
+      raise TypeError(f"layer: expected an eqx.nn.MultiheadAttention, got {type(layer).__name__}")
+    fused = object.__new__(cls)
+    for field in dataclasses.fields(cls):
+      object.__setattr__(fused, field.name, getattr(layer, field.name))
+    return fused
+
+  def __call__(
+    self,
+    query: jax.Array,
+    key_: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    key: jax.Array | None = None,
+    inference: bool | None = None,
+    deterministic: bool | None = None,
+    process_heads: Callable[..., Any] | None = None,
+    is_causal: bool = False,
+  ) -> jax.Array:
+    """As in Equinox. `is_causal` does what a triangular mask would, without the array."""
+    heads = [
+      jax.vmap(project)(x).reshape(len(x), self.num_heads, width)
+      for project, x, width in (
+        (self.query_proj, query, self.qk_size),
+        (self.key_proj, key_, self.qk_size),
+        (self.value_proj, value, self.vo_size),
+      )
+    ]
+    if process_heads is not None:
+      processed = list(process_heads(*heads))
+      for name, after, before in zip(("query", "key", "value"), processed, heads, strict=True):
+        checks.has_shape(f"process_heads' {name}", after, before.shape, "as it was given")
+      heads = processed
+    settings = deterministic, inference, self.dropout.inference
+    at_inference = next(setting for setting in settings if setting is not None)
+    dtype = jnp.result_type(*heads)
+    output = dispatch.attend_to_arrays(
+      *(x.astype(dtype) for x in heads),
+      mask=None if mask is None else checks.as_array("mask", mask).astype(bool),
+      is_causal=is_causal,
+      dropout_rate=0.0 if checks.flag("inference", at_inference) else self.dropout.p,
+      dropout_key=key,
+    )
+    return jax.vmap(self.output_proj)(output.reshape(len(query), self.num_heads * self.vo_size))

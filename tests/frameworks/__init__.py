@@ -1,0 +1,5 @@
+"""The adapters, each held to its real framework."""
+
+import os
+
+os.environ["KERAS_BACKEND"] = "jax"

@@ -1,0 +1,35 @@
+"""Holds a function's results and gradients to another's."""
+
+import jax
+import numpy as np
+
+from tests import harness
+
+
+def normal(*shape, seed=0):
+  return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def randomized(tree):
+  """Frameworks start biases at zero, which would hide a misplaced one."""
+  leaves, structure = jax.tree.flatten(tree)
+  return structure.unflatten(
+    jax.numpy.asarray(0.4 * normal(*x.shape, seed=index), x.dtype) for index, x in enumerate(leaves)
+  )
+
+
+def with_gradients(function, *arguments):
+  @jax.jit
+  def run(*arguments):
+    results, pullback = jax.vjp(function, *arguments)
+    return results, pullback(randomized(results))
+
+  return run(*arguments)
+
+
+class TestCase(harness.TestCase):
+  def assert_matches(self, ours, theirs, *arguments, tolerance=1e-5):
+    self.assert_fused(ours, *arguments)
+    actual, expected = (with_gradients(function, *arguments) for function in (ours, theirs))
+    self.assertEqual(*(jax.tree.map(lambda x: x.dtype, each) for each in (actual, expected)))
+    self.assert_close(actual, expected, tolerance)

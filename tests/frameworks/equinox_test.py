@@ -1,0 +1,90 @@
+"""The Equinox layers beside Equinox's own."""
+
+import io
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jax_ext.equinox
+from jax_ext.equinox import RNN, MultiheadAttention
+from tests.frameworks import comparison
+from tests.frameworks.comparison import normal
+
+KEY = jax.random.key(0)
+
+
+def scanned(cell, inputs, state, reverse=False):
+  def step(state, x):
+    state = cell(x, state)
+    return state, jax.tree.leaves(state)[0]
+
+  return jax.lax.scan(step, state, inputs, reverse=reverse)[::-1]
+
+
+class EquinoxTest(comparison.TestCase):
+  @parameterized.product(
+    ({"use_bias": True, "reverse": False}, {"use_bias": False, "reverse": True}),
+    kind=(eqx.nn.LSTMCell, eqx.nn.GRUCell),
+  )
+  def test_cells_under_vmap(self, kind, use_bias, reverse):
+    state = normal(3, 5) if kind is eqx.nn.GRUCell else (normal(3, 5), normal(3, 5, seed=1))
+    self.assert_matches(
+      jax.vmap(lambda cell, *rest: RNN(cell)(*rest, reverse=reverse), (None, 0, 0)),
+      jax.vmap(lambda *arguments: scanned(*arguments, reverse), (None, 0, 0)),
+      kind(4, 5, use_bias, key=KEY),
+      normal(3, 7, 4),
+      state,
+    )
+
+  def test_lengths(self):
+    layer, x = RNN(eqx.nn.GRUCell(4, 5, key=KEY)), normal(2, 7, 4)
+    y, h = eqx.filter_jit(jax.vmap(lambda x, n: layer(x, length=n)))(x, jnp.array([7, 3]))
+    self.assert_close((y[1, :3], h[1]), scanned(layer.cell, x[1, :3], jnp.zeros(5)))
+    np.testing.assert_array_equal(y[1, 3:], 0)
+
+  @parameterized.parameters(((),), ((5, 9),), ((2, 5, 9),))
+  def test_attention(self, mask_shape):
+    mask = (normal(*mask_shape) > 0) | np.eye(5, 9, dtype=bool) if mask_shape else None
+    layer = eqx.nn.MultiheadAttention(2, 6, 4, 3, 7, 8, 5, True, True, True, True, key=KEY)
+    parameters, rest = eqx.partition(layer, eqx.is_array)
+
+    def through(convert):
+      def call(parameters, *inputs):
+        layer = convert(eqx.combine(parameters, rest))
+        return layer(*inputs, mask, process_heads=lambda q, k, v: (2 * q, k[::-1], v))
+
+      return jax.vmap(call, (None, 0, 0, 0))
+
+    inputs = normal(3, 5, 6), normal(3, 9, 4), normal(3, 9, 3)
+    self.assert_matches(through(MultiheadAttention.like), through(lambda x: x), parameters, *inputs)
+
+  def test_attention_loads_a_saved_layer_and_drops_only_in_training(self):
+    theirs, x, file = (
+      eqx.nn.MultiheadAttention(2, 6, dropout_p=0.5, key=KEY),
+      normal(5, 6),
+      io.BytesIO(),
+    )
+    eqx.tree_serialise_leaves(file, theirs)
+    file.seek(0)
+    ours = eqx.tree_deserialise_leaves(file, MultiheadAttention(2, 6, key=jax.random.key(1)))
+    expected = theirs(x, x, x, np.tri(5, dtype=bool), inference=True)
+    self.assert_close(eqx.nn.inference_mode(ours)(x, x, x, is_causal=True), expected)
+    self.assertGreater(np.abs(ours(x, x, x, is_causal=True, key=KEY) - expected).max(), 0.01)
+    with self.assertRaisesRegex(ValueError, "expected a random key"):
+      ours(x, x, x)
+
+  def test_errors(self):
+    with self.assertRaisesRegex(TypeError, "cell: expected one of LSTMCell, GRUCell, got Linear"):
+      RNN(eqx.nn.Linear(2, 3, key=KEY))
+    with self.assertRaisesRegex(ValueError, r"inputs: expected shape \(time, 2\), got \(4, 7, 2\)"):
+      RNN(eqx.nn.GRUCell(2, 3, key=KEY))(normal(4, 7, 2))
+
+  def test_examples(self):
+    self.assert_examples_run(jax_ext.equinox, jax_ext.equinox.__all__, eqx=eqx)
+
+
+if __name__ == "__main__":
+  absltest.main()
