@@ -18,6 +18,14 @@ import environment
 import tools
 from environment import PYTHON, ROOT, run
 
+NATIVE_TEST = "//tests/native:kernels_test"
+# Configurations that have tests of their own.
+SPECIAL_TARGETS = {
+  "--config=nvidia": "//tests/nvidia",
+  "--config=asan": NATIVE_TEST,
+  "--config=tsan": NATIVE_TEST,
+}
+
 
 def setup(extras: list[str]) -> None:
   """Builds the plugin in the checkout, for .venv/bin/python. Takes extras, such as cuda."""
@@ -47,13 +55,16 @@ def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str
   if bazel := tools.find_bazel():
     settings = [f"--test_env={name}={value}" for name, value in variables.items()]
     targets = [f"//tests:{suite.stem}" for suite in suites]
-    targets = ["//tests/nvidia"] if "--config=nvidia" in options else targets
+    targets += [NATIVE_TEST]
+    targets = [SPECIAL_TARGETS[option] for option in options if option in SPECIAL_TARGETS] or targets
     run(*bazel, "test", *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
     return
   print("Bazel is not available for this machine: running the same suites with pytest.")
   if options:
     sys.exit(f"These options need Bazel: {' '.join(options)}")
   setup([])
+  run(PYTHON, "build/native.py", "test")
+  run(ROOT / ".cache" / "kernels_test")
   # A process for each suite, as under Bazel: they set JAX's options, and fill its caches.
   with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
     list(pool.map(lambda suite: run(PYTHON, "-m", "pytest", "--quiet", suite, **variables), suites))

@@ -1,5 +1,6 @@
 """Compiles the plugins in place with the C++ compiler alone: python native.py [cpu] [cuda] [rocm].
 
+`test` builds the native tests, for whatever machine the compiler targets, as .cache/kernels_test.
 It needs jaxlib's and pybind11's headers, and no network. CXX, CXXFLAGS and LDFLAGS are honoured.
 """
 
@@ -8,7 +9,6 @@ import hashlib
 import importlib.util
 import os
 import pathlib
-import platform
 import runpy
 import shlex
 import subprocess
@@ -17,8 +17,6 @@ import sysconfig
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 FLAGS = runpy.run_path(str(ROOT / "jaxlib_ext" / "build_flags.bzl"))
-MACHINE = platform.machine().lower()
-ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(MACHINE, MACHINE)
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 
 Job = tuple[pathlib.Path, list[str]]  # A source and its own flags.
@@ -60,14 +58,22 @@ def _sources(pattern: str) -> list[pathlib.Path]:
   return sorted((ROOT / "jaxlib_ext").glob(pattern))
 
 
+def _architecture() -> str:
+  machine = _run(*COMPILER, "-dumpmachine").partition("-")[0]
+  return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
 def _describe(name: str) -> tuple[list[Job], list[str]]:
   """What to compile for a plugin, and what to link it with."""
   jobs: list[Job] = [(x, []) for x in _sources("common/*.cc") + _sources("gpu/rnn_descriptor.cc")]
-  if name == "cpu":
+  if name in ("cpu", "test"):
     jobs += [(source, []) for source in _sources("cpu/**/*.cc") if ".simd." not in source.name]
     for isa, description in FLAGS["INSTRUCTION_SETS"].items():
-      if description["architecture"] in ("any", ARCHITECTURE):
+      if description["architecture"] in ("any", _architecture()):
         jobs += [(source, FLAGS["simd_flags"](isa)) for source in _sources("cpu/**/*.simd.cc")]
+    if name == "test":
+      jobs = [job for job in jobs if job[0].name != "module.cc"]
+      jobs += [(source, ["-O1"]) for source in sorted(ROOT.glob("tests/native/*.cc"))]
     return jobs, []
   vendor, folders = FLAGS["GPU_VENDORS"][name], vendor_folders(name)
   flags = [*vendor["flags"], *(f"-isystem{folder / 'include'}" for folder in folders)]
@@ -81,10 +87,11 @@ def _is_fresh(target: pathlib.Path, inputs: list[pathlib.Path]) -> bool:
   return all(each.exists() and each.stat().st_mtime <= built for each in inputs)
 
 
-def _run(*command: str | pathlib.Path) -> None:
+def _run(*command: str | pathlib.Path) -> str:
   try:
-    if status := subprocess.call(command, cwd=ROOT):
-      sys.exit(status)
+    return subprocess.check_output(command, cwd=ROOT, text=True)
+  except subprocess.CalledProcessError as error:
+    sys.exit(error.returncode)
   except FileNotFoundError:
     sys.exit(f"Building the plugin needs a C++17 compiler. {command[0]} is missing: set CXX.")
 
@@ -109,18 +116,18 @@ def build(name: str, target: pathlib.Path, folder: pathlib.Path) -> None:
     each.mkdir(parents=True, exist_ok=True)
   with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
     objects = list(pool.map(lambda job: _compile(job, folder), jobs))
-  if sys.platform == "darwin":
-    link_flags += ["-undefined", "dynamic_lookup"]
+  if name != "test":
+    link_flags += ["-shared", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
   link_flags += shlex.split(os.environ.get("LDFLAGS", ""))
-  _run(*COMPILER, "-shared", "-pthread", *objects, *link_flags, "-o", target)
+  _run(*COMPILER, "-pthread", *objects, *link_flags, "-o", target)
 
 
 def main(names: list[str]) -> None:
-  if unknown := set(names) - {"cpu", *FLAGS["GPU_VENDORS"]}:
-    sys.exit(f"Expected any of cpu, cuda and rocm, got {', '.join(unknown)}.")
+  if unknown := set(names) - {"cpu", "test", *FLAGS["GPU_VENDORS"]}:
+    sys.exit(f"Expected any of cpu, cuda, rocm and test, got {', '.join(unknown)}.")
   for name in names or ["cpu"]:
     target = ROOT / "jaxlib_ext" / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
-    build(name, target, ROOT / ".cache" / "native")
+    build(name, ROOT / ".cache" / "kernels_test" if name == "test" else target, ROOT / ".cache" / "native")
 
 
 if __name__ == "__main__":

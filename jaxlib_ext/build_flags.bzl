@@ -26,7 +26,9 @@ INSTRUCTION_SETS = {
 def simd_flags(name):
     """The flags, besides the common ones, that build the kernels for one instruction set."""
     macros = ["-DJAX_EXT_ISA=" + name, "-DJAX_EXT_ISA_" + name.upper()]
-    return INSTRUCTION_SETS[name]["flags"] + macros
+
+    # Without this, a microkernel's speed moves by 15% with where the linker happens to put it.
+    return INSTRUCTION_SETS[name]["flags"] + macros + ["-falign-loops=64"]
 
 # A GPU plugin is common/, the descriptor, these, one vendor's source and gpu/module.cc.
 GPU_CORE = ["gpu/rnn.cc", "gpu/rnn_plan.cc"]

@@ -15,7 +15,7 @@ XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
   const auto run = [](ffi::ThreadPool pool, auto... parts) {
     return Guarded([&] {
       Call call(parts...);
-      call.EachResult(PreferLargePages);
+      call.EachResult(PrepareResult);
       const auto schedule = [&pool](Team::Job job) { pool.Schedule(std::move(job)); };
       operation(call, Team(pool.num_threads(), schedule));
     });

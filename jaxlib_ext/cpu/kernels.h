@@ -16,6 +16,8 @@ struct Kernels {
   // Does nothing but independent multiply-adds, and returns how many. Benchmarks time it to learn
   // the processor's peak.
   int64_t (*spin_multiply_adds)(int64_t rounds);
+  // The same for the microkernel on operands in the first-level cache: the most a product can get.
+  int64_t (*spin_products)(int64_t rounds);
 };
 
 struct KernelsByType {

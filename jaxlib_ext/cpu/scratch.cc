@@ -1,5 +1,7 @@
 #include "jaxlib_ext/cpu/scratch.h"
 
+#include <atomic>
+#include <cstring>
 #include <mutex>
 #include <new>
 
@@ -7,6 +9,16 @@
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#endif
+
+// AddressSanitizer sees a block as one array, unless it is told of the gaps between ours.
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#define JAX_EXT_GAP_BYTES 64
+#else
+#define ASAN_POISON_MEMORY_REGION(memory, bytes) static_cast<void>(0)
+#define ASAN_UNPOISON_MEMORY_REGION(memory, bytes) static_cast<void>(0)
+#define JAX_EXT_GAP_BYTES 0
 #endif
 
 namespace jax_ext {
@@ -19,6 +31,22 @@ int64_t CheckedProduct(int64_t a, int64_t b) {
   int64_t product;
   if (__builtin_mul_overflow(a, b, &product) || product > kMaxBytes) throw std::bad_alloc();
   return product;
+}
+
+void PreferLargePages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kPage = 2 << 20;
+  if (bytes < 2 * kPage) return;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kPage;
+  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
+
+std::atomic<bool> poisoning{false};
+
+void MarkFresh(void* memory, int64_t bytes) {
+  ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+  if (poisoning && bytes > 0) std::memset(memory, 0xff, bytes);
 }
 
 class SpareBlocks {
@@ -74,24 +102,26 @@ class SpareBlocks {
 
 }  // namespace
 
-void PreferLargePages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
-#if defined(MADV_HUGEPAGE)
-  constexpr int64_t kPage = 2 << 20;
-  if (bytes < 2 * kPage) return;
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kPage;
-  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
-#endif
+void PoisonFreshMemory(bool enabled) { poisoning = enabled; }
+
+void PrepareResult(void* memory, int64_t bytes) {
+  PreferLargePages(memory, bytes);
+  MarkFresh(memory, bytes);
 }
 
 void* Arena::TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes) {
   char* start = memory_ ? memory_ + used_ : nullptr;
-  used_ += RoundUp(CheckedProduct(CheckedProduct(rows, columns), element_bytes), kAlignment);
+  const int64_t bytes = CheckedProduct(CheckedProduct(rows, columns), element_bytes);
+  used_ += RoundUp(bytes + JAX_EXT_GAP_BYTES, kAlignment);
+  if (start) ASAN_POISON_MEMORY_REGION(start + bytes, memory_ + used_ - (start + bytes));
   return start;
 }
 
 Scratch::Scratch(int64_t shares, int64_t share_bytes)
     : share_bytes_(RoundUp(share_bytes, kAlignment)),
-      block_(SpareBlocks::Get().Take(CheckedProduct(shares, share_bytes_))) {}
+      block_(SpareBlocks::Get().Take(CheckedProduct(shares, share_bytes_))) {
+  MarkFresh(block_.memory, shares * share_bytes_);
+}
 
 Scratch::~Scratch() { SpareBlocks::Get().Keep(block_); }
 

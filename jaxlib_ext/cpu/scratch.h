@@ -5,9 +5,12 @@
 
 namespace jax_ext {
 
+// For tests: whether scratch and results start as NaN, so that an unwritten element shows.
+void PoisonFreshMemory(bool enabled);
+
 // Asks for large pages behind a large buffer that is about to be filled, where the system has them.
 // Fresh memory then takes hundreds of times fewer page faults.
-void PreferLargePages(void* memory, int64_t bytes);
+void PrepareResult(void* memory, int64_t bytes);
 
 // Hands out consecutive, aligned arrays. One without memory only measures.
 class Arena {

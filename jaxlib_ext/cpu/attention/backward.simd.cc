@@ -51,19 +51,14 @@ class Pair {
                  Differentiate(tile);
                  started_ = true;
                });
-      if (started_ && p_.d_query) {
-        char* starts[kWidth];
-        Pack<T>::TransposedBack({d_queries_by_lane_, kWidth},
-                                panel_.QueryRows(p_, pair.gradients.query, p_.width, starts),
-                                Update::kAdd, p_.scale * p_.gain);
-      }
+      if (p_.d_query) FinishPanel();
     });
-    AddStaged(pair.gradients.key, d_keys_, p_.width, p_.scale * p_.gain);
-    AddStaged(pair.gradients.value, d_values_, p_.value_width, 1);
+    FinishKeys(pair.gradients.key, d_keys_, p_.width, p_.scale * p_.gain);
+    FinishKeys(pair.gradients.value, d_values_, p_.value_width, 1);
   }
 
  private:
-  static constexpr int kWidth = kPanelWidth<T>;
+  static constexpr int kWidth = kPanelRows<T>;
 
   StoredRows Stored(const Tensor& tensor, Range keys, int64_t width) const {
     return panel_.KeyRows(p_, tensor.Select(p_.batch, pair_->example), pair_->key_head, keys,
@@ -92,11 +87,26 @@ class Pair {
                 {needed.end, Min(needed.end + kKeyTile, pair_->end_key)}, head);
   }
 
-  void AddStaged(const Tensor& gradient, const T* sums, int64_t width, T scale) const {
-    if (!gradient || keys_.held().empty()) return;
+  void FinishPanel() const {
+    char* starts[kWidth];
+    const StoredRows rows = panel_.QueryRows(p_, pair_->gradients.query, p_.width, starts);
+    if (started_) {
+      Pack<T>::TransposedBack({d_queries_by_lane_, kWidth}, rows,
+                              pair_->owns_queries ? Update::kOverwrite : Update::kAdd, p_.scale * p_.gain);
+    } else if (pair_->owns_queries) {
+      rows.Zero();
+    }
+  }
+
+  void FinishKeys(const Tensor& gradient, const T* sums, int64_t width, T scale) const {
+    if (!gradient) return;
+    const Range held = keys_.held().empty() ? Range{pair_->first_key, pair_->first_key} : keys_.held();
     const int64_t stride = Padded<T>(width);
-    Pack<T>::CopyBack({sums + (keys_.held().begin - pair_->first_key) * stride, stride},
-                      Stored(gradient, keys_.held(), width), Update::kAdd, scale);
+    Pack<T>::CopyBack({sums + (held.begin - pair_->first_key) * stride, stride},
+                      Stored(gradient, held, width), pair_->owns_keys ? Update::kOverwrite : Update::kAdd, scale);
+    if (!pair_->owns_keys) return;
+    Stored(gradient, {pair_->first_key, held.begin}, width).Zero();
+    Stored(gradient, {held.end, pair_->end_key}, width).Zero();
   }
 
   void ReadPerRow(const Tensor& tensor, T* values) const {

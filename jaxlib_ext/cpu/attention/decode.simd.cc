@@ -6,14 +6,20 @@
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
 #include "jaxlib_ext/cpu/attention/staging.h"
-#include "jaxlib_ext/cpu/simd/storage.h"
+#include "jaxlib_ext/cpu/matmul/few_rows.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
-constexpr int64_t kStreamTile = 16;  // Each of a tile's keys is a stream for the prefetcher.
 constexpr int64_t kMinSplitKeys = 256;
 constexpr int64_t kEnoughTasks = 128;  // Not the thread count: splitting changes the rounding.
+
+// The heads are read in turn, so each of a tile's keys is a stream for the processor to foresee.
+// Short keys share their pages, and then a longer tile spreads its fixed cost.
+int64_t StreamTile(const AttentionProblem& p) {
+  const int64_t key_bytes = p.key_heads * p.width * SizeOf(p.key.type);
+  return key_bytes <= 1024 ? kKeyTile : key_bytes <= 2048 ? kKeyTile / 2 : kKeyTile / 4;
+}
 
 // A panel's result over some of the keys.
 template <class T>
@@ -21,7 +27,7 @@ struct Partial {
   Partial(Arena& arena, const AttentionProblem& p)
       : softmax(arena.Take<Softmax<T>>(1)),
         stride(Padded<T>(p.value_width)),
-        sums(arena.Take<T>(Min(kPanelWidth<T>, p.queries * p.heads), stride)) {}
+        sums(arena.Take<T>(Min(kPanelRows<T>, p.queries * p.heads), stride)) {}
 
   void ScaleRow(int64_t row, T factor) const {
     if (factor == 1) return;
@@ -43,7 +49,7 @@ struct Partial {
   void Finish(const AttentionProblem& p, const Panel<T>& panel) const {
     softmax->Finish(p, panel);
     for (int64_t row = 0; row < panel.rows; ++row) ScaleRow(row, softmax->rescale[row]);
-    char* starts[kPanelWidth<T>];
+    char* starts[kPanelRows<T>];
     Pack<T>::CopyBack({sums, stride}, panel.QueryRows(p, p.output, p.value_width, starts),
                       Update::kOverwrite);
   }
@@ -58,34 +64,35 @@ class Stream {
  public:
   Stream(Arena& arena, const AttentionProblem& p)
       : p_(p),
+        tile_(StreamTile(p)),
         head_rows_(p.queries * p.group),
         stride_(Padded<T>(p.width)),
         queries_(arena.Take<T>(kWidth, stride_)),
-        keys_(arena.Take<T>(kStreamTile, stride_)),
-        logits_(arena.Take<T>(kStreamTile, kWidth)),
-        spare_(arena.Take<T>(kStreamTile, kWidth)),
-        values_(arena, kStreamTile, p.value_width) {}
+        keys_(arena.Take<T>(tile_, stride_)),
+        logits_(arena.Take<T>(tile_, kWidth)),
+        spare_(arena.Take<T>(tile_, kWidth)),
+        values_(arena, tile_, p.value_width) {}
 
   void Run(const Panel<T>& panel, Range keys, const Partial<T>& result) {
     result.softmax->Reset();
     Fill(result.sums, panel.rows * result.stride, T{0});
-    Fill(logits_, kStreamTile * kWidth, T{0});  // The products leave the unused lanes alone.
+    Fill(logits_, tile_ * kWidth, T{0});  // The products leave the unused lanes alone.
     char* starts[kWidth];
     Pack<T>::Copy(panel.QueryRows(p_, p_.query, p_.width, starts), {queries_, stride_}, p_.scale);
     const Slice key = p_.key.Select(p_.batch, panel.example);
     const Slice value = p_.value.Select(p_.batch, panel.example);
     Dropout<T> dropout;
     dropout.Assign(p_, panel);
-    EachTile(keys, kStreamTile, [&](Range range) {
+    EachTile(keys, tile_, [&](Range range) {
       const Tile<T> tile(p_, panel, range);
       if (tile.keys().empty()) return;
       const int64_t count = tile.keys().size();
-      char* key_starts[kStreamTile];
+      char* key_starts[kKeyTile];
       const auto rows_of = [&](const Slice& slice, int64_t row, int64_t width) {
         return panel.KeyRows(p_, slice, panel.head[row] / p_.group, tile.keys(), width, key_starts);
       };
       Prefetcher ahead;
-      const Range next = keys.Within({range.end, range.end + kStreamTile});
+      const Range next = keys.Within({range.end, range.end + tile_});
       const int64_t first_head = panel.head[0] / p_.group;
       const Range key_heads{first_head, first_head + panel.rows / head_rows_};
       if (!p_.page_table) Foresee(ahead, p_, p_.value, panel.example, tile.keys(), key_heads);
@@ -109,42 +116,32 @@ class Stream {
   }
 
  private:
-  static constexpr int kWidth = kPanelWidth<T>;
+  static constexpr int kWidth = kPanelRows<T>;
 
-  static bool UsableInPlace(const StoredRows& rows) {
-    return rows.type == kTypeOf<T> && !rows.starts;
-  }
-  static Rows<const T> InPlace(const StoredRows& rows) {
-    return {reinterpret_cast<const T*>(rows.first), rows.stride_bytes / int64_t{sizeof(T)}};
-  }
-
-  void Score(int64_t row, StoredRows stored) const {
-    Rows<const T> keys = InPlace(stored);
-    if (!UsableInPlace(stored)) {
-      Pack<T>::Copy(stored, {keys_, stride_});
-      keys = {keys_, stride_};
+  void Score(int64_t row, StoredRows keys) const {
+    if (keys.starts) {
+      Pack<T>::Copy(keys, {keys_, stride_});
+      keys = AsStored<T>({keys_, stride_}, keys.count, keys.width);
     }
-    MultiplyTransposed<T>(head_rows_, stored.count, stored.width,
-                          {queries_ + row * stride_, stride_}, keys, logits_ + row, 1, kWidth);
+    FewRows<T>::MultiplyTransposed(head_rows_, {queries_ + row * stride_, stride_}, keys, logits_ + row, 1, kWidth);
   }
 
-  void Sum(int64_t row, const Tile<T>& tile, StoredRows stored, const Partial<T>& result) {
+  void Sum(int64_t row, const Tile<T>& tile, StoredRows values, const Partial<T>& result) {
     const int64_t first = tile.keys().begin;
-    Rows<const T> values = InPlace(stored);
-    if (tile.MayExclude() || !UsableInPlace(stored) || stored.width % kLanes<T> != 0) {
-      values_.Read(stored, first);
-      values = {tile.MayExclude() ? values_.Finite(first) : values_.Exact(first), values_.stride()};
+    if (tile.MayExclude() || values.starts) {
+      values_.Read(values, first);
+      const T* copy = tile.MayExclude() ? values_.Finite(first) : values_.Exact(first);
+      values = AsStored<T>({copy, values_.stride()}, values.count, values_.stride());
     }
     T* sums = result.sums + row * result.stride;
-    Multiply<T>(head_rows_, result.stride / kLanes<T>, stored.count, {logits_ + row, 1, kWidth},
-                values, {sums, result.stride}, Update::kAdd);
+    FewRows<T>::MultiplyAdd(head_rows_, {logits_ + row, 1, kWidth}, values, {sums, result.stride});
     if (tile.MayExclude() && !values_.finite()) {
       values_.AddLeftOut(tile.keys(), head_rows_, spare_ + row, sums, result.stride, 1);
     }
   }
 
   const AttentionProblem& p_;
-  int64_t head_rows_, stride_;
+  int64_t tile_, head_rows_, stride_;
   T *queries_, *keys_, *logits_, *spare_;
   Staged<T> values_;
 };
@@ -154,7 +151,7 @@ class Stream {
 template <class T>
 void AttendFewRows(const AttentionProblem& p, const Team& team) {
   const int64_t head_rows = p.queries * p.group, rows = head_rows * p.key_heads;
-  const int64_t panels_each = CeilDiv(p.key_heads, kPanelWidth<T> / head_rows);
+  const int64_t panels_each = CeilDiv(p.key_heads, kPanelRows<T> / head_rows);
   const int64_t panel_rows = CeilDiv(p.key_heads, panels_each) * head_rows;
   const int64_t panels = p.batch.size * panels_each;
   const int64_t splits = Clamp(p.keys / kMinSplitKeys, 1, CeilDiv(kEnoughTasks, panels));
@@ -176,7 +173,7 @@ void AttendFewRows(const AttentionProblem& p, const Team& team) {
              if (split >= used) return;
              const Partial<T> result = partials[splits > 1 ? task : worker];
              if (phase == 0) {
-               const int64_t share = RoundUp(CeilDiv(seen.size(), used), kStreamTile);
+               const int64_t share = RoundUp(CeilDiv(seen.size(), used), StreamTile(p));
                const int64_t begin = seen.begin + split * share;
                streams[worker].Run(panel, seen.Within({begin, begin + share}), result);
                if (splits > 1) return;

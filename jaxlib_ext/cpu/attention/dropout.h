@@ -42,7 +42,7 @@ class Dropout {
       counter += static_cast<uint32_t>(keys.begin) * kStride;
       T* element = tile + lane;
       for (int64_t left = keys.size(); left > 0;
-           --left, counter += kStride, element += kPanelWidth<T>) {
+           --left, counter += kStride, element += kPanelRows<T>) {
         const Bits<T> draw = __builtin_convertvector(Scramble(counter, salt), Bits<T>);
         Store(element, draw >= threshold ? Load(element) * factor : Vector<T>{});
       }
@@ -53,7 +53,7 @@ class Dropout {
   static constexpr uint32_t kStride = 0x9e3779b9;
 
   uint32_t threshold_;
-  uint32_t start_[kPanelWidth<T>], salt_[kPanelWidth<T>];
+  uint32_t start_[kPanelRows<T>], salt_[kPanelRows<T>];
 };
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -5,12 +5,13 @@
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
 #include "jaxlib_ext/cpu/attention/staging.h"
+#include "jaxlib_ext/cpu/cache.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
-// A block's queries and sums stay in the second-level cache.
-constexpr int64_t kBlockBytes = 256 << 10;
+// A block's queries and sums stay in the core's cache. One of this size already repays its keys.
+constexpr int64_t kMaxBlockBytes = 256 << 10;
 constexpr int64_t kTasksPerWorker = 6;
 constexpr int64_t kKeysAhead = 4 * kKeyTile;
 
@@ -83,7 +84,7 @@ class Block {
   }
 
  private:
-  static constexpr int kWidth = kPanelWidth<T>;
+  static constexpr int kWidth = kPanelRows<T>;
 
   struct State {
     Softmax<T> softmax;
@@ -167,13 +168,14 @@ void AttendForward(const AttentionProblem& p, const Team& team) {
   // The backward pass must meet the same logits, and the other kernel sums in another order.
   if (rows < kLanes<T> && !p.row_max) return AttendFewRows<T>(p, team);
 
-  const int64_t panels = CeilDiv(rows, kPanelWidth<T>);
+  const int64_t panels = CeilDiv(rows, kPanelRows<T>);
   const int workers = team.WorkersFor(ForwardWork(p), heads * panels);
-  const int64_t panel_bytes = (p.width + p.value_width + 1) * kPanelWidth<T> * sizeof(T);
-  const int64_t blocks_to_fit = CeilDiv(panels, Max(1, kBlockBytes / panel_bytes));
+  const int64_t panel_bytes = (p.width + p.value_width + 1) * kPanelRows<T> * sizeof(T);
+  const int64_t block_bytes = Min(kMaxBlockBytes, CoreCacheBytes() / 2);
+  const int64_t blocks_to_fit = CeilDiv(panels, Max(1, block_bytes / panel_bytes));
   const int64_t blocks_to_share = workers > 1 ? CeilDiv(kTasksPerWorker * workers, heads) : 1;
   const BlockShape shape{p, CeilDiv(panels, Min(panels, Max(blocks_to_fit, blocks_to_share)))};
-  const int64_t block_rows = shape.panels * kPanelWidth<T>, blocks = CeilDiv(rows, block_rows);
+  const int64_t block_rows = shape.panels * kPanelRows<T>, blocks = CeilDiv(rows, block_rows);
 
   const Workspaces<Block<T>, BlockShape> workspaces(workers, shape);
   const auto task_at = [&](int64_t index) {

@@ -10,7 +10,7 @@ namespace jax_ext::JAX_EXT_ISA {
 template <class T>
 class Tile {
  public:
-  static constexpr int kWidth = kPanelWidth<T>;
+  static constexpr int kWidth = kPanelRows<T>;
 
   // The part of `candidates`, at most kKeyTile keys, that any row of the panel may see.
   Tile(const AttentionProblem& problem, const Panel<T>& panel, Range candidates)

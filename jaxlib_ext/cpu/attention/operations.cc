@@ -167,7 +167,9 @@ void AttentionBackward(Call& call, const Team& team) {
   CheckType(p.d_row_slopes, {p.compute});
   Check(!p.page_table, "page_table: paged attention has no backward pass");
   call.CheckAllTaken();
-  SelectedKernels(p.compute).attention_backward(p, team);
+  for (const Tensor& result : {p.d_query, p.d_key, p.d_value, p.d_bias, p.d_row_slopes}) {
+    if (result.Elements() > 0) return SelectedKernels(p.compute).attention_backward(p, team);
+  }
 }
 
 }  // namespace jax_ext

@@ -7,6 +7,11 @@
 
 namespace jax_ext::JAX_EXT_ISA {
 
+// Enough rows to repay the reading of a tile of keys, and the adding to its gradients. In
+// decoding, enough for the usual number of heads, whose keys lie side by side.
+template <class T>
+constexpr int kPanelRows = Max(kPanelWidth<T>, 128 / sizeof(T));
+
 // With its logits, a panel's operand stays in a 32 KiB first-level cache at the usual widths.
 constexpr int64_t kKeyTile = 64;
 
@@ -42,7 +47,7 @@ inline void ForeseeKeys(Prefetcher& prefetcher, const AttentionProblem& p, int64
 // Heads that share keys are thus neighbours, and share the work of reading them.
 template <class T>
 struct Panel {
-  static constexpr int kWidth = kPanelWidth<T>;
+  static constexpr int kWidth = kPanelRows<T>;
 
   int64_t example, rows, vectors;
   int64_t position[kWidth], head[kWidth];
@@ -147,14 +152,14 @@ struct Panel {
   }
 };
 
-// Calls function(first, count) for the fewest panels that cover `rows`, with even shares of
-// vectors.
+// Calls function(first, count) for the fewest panels that cover `rows`. The strips in which they are
+// multiplied get even shares of the vectors.
 template <class T, class Function>
 JAX_EXT_INLINE void EachPanel(int64_t rows, const Function& function) {
   for (int64_t first = 0; first < rows;) {
-    const int64_t vectors = VectorsIn<T>(rows - first);
-    const int64_t count =
-        Min(rows - first, CeilDiv(vectors, CeilDiv(vectors, kPanelVectors)) * kLanes<T>);
+    const int64_t vectors = VectorsIn<T>(rows - first), strips = CeilDiv(vectors, kPanelVectors);
+    const int64_t taken = CeilDiv(vectors * (kPanelRows<T> / kPanelWidth<T>), strips);
+    const int64_t count = Min(rows - first, taken * kLanes<T>);
     function(first, count);
     first += count;
   }

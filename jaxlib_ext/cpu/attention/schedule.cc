@@ -7,7 +7,8 @@
 namespace jax_ext {
 namespace {
 
-// A chunk's keys, values and their gradients stay in the second-level cache.
+// A chunk's keys, values and their gradients stay in or near the second-level cache. The size sets
+// the order of the sums, so it is the same on every machine.
 constexpr int64_t kChunkBytes = 512 << 10;
 constexpr int64_t kChunkMultiple = 64, kMaxChunk = 512;
 constexpr int64_t kEnoughTasks = 16;
@@ -79,7 +80,11 @@ BackwardSchedule::BackwardSchedule(const AttentionProblem& p, const Team& team)
     (IsShared(axis) ? sharing_heads_ : separate_heads_) *= AxisSize(axis);
   }
   const int64_t key_bytes = 2 * (p.width + p.value_width) * SizeOf(p.compute);
-  const int64_t limit = Clamp(kChunkBytes / Max(key_bytes, 1), kChunkMultiple, kMaxChunk);
+  int64_t limit = Clamp(kChunkBytes / Max(key_bytes, 1), kChunkMultiple, kMaxChunk);
+  // Smaller chunks are packed more often, but give few heads more tasks.
+  const auto tasks = [&] { return separate_heads_ * CeilDiv(Min(p.queries, p.keys), limit); };
+  if (tasks() < kEnoughTasks) limit = Min(limit, kMaxChunk / 2);
+  if (tasks() < 2) limit = Min(limit, kMaxChunk / 4);
   key_chunk_ = EvenChunk(p.keys, limit);
   // All of a head's pairs add to one number when the bias has one: leave one pair in each round.
   const bool one_bias =
@@ -98,6 +103,8 @@ BackwardSchedule::BackwardSchedule(const AttentionProblem& p, const Team& team)
         Min(Min(sharing_heads_, CeilDiv(kEnoughTasks, tasks_)), 1 + kMaxLaneBytes / lane_bytes_);
   }
   tasks_ *= lanes_;
+  owns_queries_ = tasks_ > 0 && key_chunks_ == 1 && !IsShared(p.d_query);
+  owns_keys_ = tasks_ > 0 && query_chunks_ == 1 && !IsShared(p.d_key) && !IsShared(p.d_value);
   workers_ = team.WorkersFor(2.5 * ForwardWork(p), tasks_);
 }
 
@@ -117,7 +124,9 @@ void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
   // Calls function(total, part, begin, end) on one task's share of every copy of every gradient.
   const int64_t tasks = Max(tasks_, 1);
   const auto each_share = [&](int64_t task, const auto& function) {
-    const AttentionGradients totals = GradientsOf(p_);
+    AttentionGradients totals = GradientsOf(p_);
+    if (owns_queries_) totals.query = {};
+    if (owns_keys_) totals.key = totals.value = {};
     for (int64_t lane = 0; lane < lanes_; ++lane) {
       const AttentionGradients parts = gradients_of_lane(lane);
       for (auto member : kGradients) {
@@ -148,7 +157,8 @@ void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
     pair.end_key = Min(p_.keys, pair.first_key + key_chunk_);
     const bool apart = pair.first_key >= pair.end_query + p_.right_window ||
                        pair.end_key <= pair.first_query - p_.left_window;
-    if (apart && !p_.query_offsets) return;
+    if (apart && !p_.query_offsets && !owns_queries_ && !owns_keys_) return;
+    pair.owns_queries = owns_queries_, pair.owns_keys = owns_keys_;
     const int64_t lane = task % lanes_;
     pair.gradients = gradients_of_lane(lane);
     for (int64_t sharing = lane; sharing < sharing_heads_; sharing += lanes_) {

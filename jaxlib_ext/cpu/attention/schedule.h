@@ -21,6 +21,9 @@ struct ChunkPair {
   int64_t example, key_head;
   int64_t first_query, end_query, first_key, end_key;
   AttentionGradients gradients;  // Where to add.
+  // Whether no other pair adds to the gradients of its queries, or of its keys and values. Those
+  // are then not zeroed beforehand, and it must write all of its rows.
+  bool owns_queries, owns_keys;
 };
 
 class BackwardSchedule {
@@ -45,6 +48,7 @@ class BackwardSchedule {
   const Team& team_;
   int64_t separate_heads_ = 1, sharing_heads_ = 1, lanes_ = 1, lane_bytes_ = 0;
   int64_t query_chunk_, key_chunk_, query_chunks_, key_chunks_, tasks_;
+  bool owns_queries_, owns_keys_;
   int workers_;
 };
 

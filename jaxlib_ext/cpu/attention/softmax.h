@@ -21,7 +21,7 @@ class RelativeWeight {
 
 template <class T>
 struct alignas(64) Softmax {
-  static constexpr int kWidth = kPanelWidth<T>;
+  static constexpr int kWidth = kPanelRows<T>;
 
   T max[kWidth];      // Starts finite, so that an excluded key's weight is 0 and not NaN.
   T sum[kWidth];      // 0 until the row sees a key.
@@ -35,12 +35,13 @@ struct alignas(64) Softmax {
   // Replaces a tile's logits with weights relative to the new maximum.
   void Update(const AttentionProblem& p, int64_t vectors, int64_t keys, T* logits) {
     const RelativeWeight<T> weight_of(p);
-    WithConstant<kPanelVectors>(vectors, [&](auto constant) {
+    for (int first = 0; first < vectors; first += kPanelVectors)
+    WithConstant<kPanelVectors>(vectors - first, [&](auto constant) {
       constexpr int kVectors = constant();
       Vector<T> largest[kVectors], total[kVectors];
-      const auto each = [](auto function) __attribute__((always_inline)) {
+      const auto each = [first](auto function) __attribute__((always_inline)) {
         JAX_EXT_UNROLL
-        for (int i = 0; i < kVectors; ++i) function(i, i * kLanes<T>);
+        for (int i = 0; i < kVectors; ++i) function(i, (first + i) * kLanes<T>);
       };
       each([&](int i, int lane) { largest[i] = Load(max + lane), total[i] = Vector<T>{}; });
       for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {

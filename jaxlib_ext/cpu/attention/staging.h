@@ -45,7 +45,7 @@ class Staged {
   // Adds what Finite left out to sums[row * row_stride + column * column_stride].
   [[gnu::noinline]] void AddLeftOut(Range keys, int64_t rows, const T* logits, T* sums,
                                     int64_t row_stride, int64_t column_stride) const {
-    for (int64_t key = keys.begin; key < keys.end; ++key, logits += kPanelWidth<T>) {
+    for (int64_t key = keys.begin; key < keys.end; ++key, logits += kPanelRows<T>) {
       const T* values = Exact(key);
       if (std::memcmp(values, Finite(key), width_ * sizeof(T)) == 0) continue;
       for (int64_t row = 0; row < rows; ++row) {

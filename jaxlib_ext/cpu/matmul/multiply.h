@@ -1,6 +1,7 @@
 // Products of small matrices that are already in cache.
 #pragma once
 
+#include "jaxlib_ext/common/tensor.h"
 #include "jaxlib_ext/cpu/matmul/prefetch.h"
 
 namespace jax_ext::JAX_EXT_ISA {
@@ -11,6 +12,16 @@ template <class T>
 constexpr int kPanelWidth = kPanelVectors * kLanes<T>;
 // The rows that are multiplied at once. Multiples of this are the fastest.
 constexpr int kTileRows = 6;
+
+// Very few rows need a wider panel, for there to be enough sums to hide their latency.
+constexpr int PanelVectorsFor(int64_t rows) {
+  return Max(kPanelVectors, rows <= 1 ? 8 : rows == 2 ? 4 : rows == 3 ? 3 : 0);
+}
+
+// The last two panels share their width, because a single vector alone would run at half speed.
+constexpr int64_t NextPanelVectors(int64_t left, int64_t widest) {
+  return left <= widest ? left : Min(widest, (left + 1) / 2);
+}
 
 // A matrix that is read one element at a time, so that either axis may be the contiguous one.
 template <class T>
@@ -32,15 +43,13 @@ enum class Update { kOverwrite, kAdd };
 // `column_scale`, kAdd first multiplies each column of c by its entry. Each element is one chain of
 // multiply-adds in order of depth, so its bits do not depend on the other sizes.
 template <class T>
-void Multiply(int64_t rows, int64_t vectors, int64_t depth, Scalars<T> a, Rows<const T> b,
+void Multiply(int64_t rows, int64_t vectors, int64_t depth, const Scalars<T>& a, Rows<const T> b,
               Rows<T> c, Update update, Prefetcher* prefetcher = nullptr,
               const T* column_scale = nullptr);
 
-// c[i * c_row_stride + j * c_column_stride] = a[i] . b[j], for rows of `width` elements. Only
-// those of `a` need padding, with zeros. This is the faster product when `a` has too few rows to
-// repay a transpose.
+// The same for one panel of b that is not in the core's cache, and is followed by the next ones.
 template <class T>
-void MultiplyTransposed(int64_t a_rows, int64_t b_rows, int64_t width, Rows<const T> a,
-                        Rows<const T> b, T* c, int64_t c_row_stride, int64_t c_column_stride);
+void MultiplyStreamed(int64_t rows, int64_t vectors, int64_t depth, const Scalars<T>& a,
+                      Rows<const T> b, Rows<T> c, Update update);
 
 }  // namespace jax_ext::JAX_EXT_ISA

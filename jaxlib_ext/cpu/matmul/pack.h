@@ -4,6 +4,7 @@
 
 #include "jaxlib_ext/common/tensor.h"
 #include "jaxlib_ext/cpu/matmul/multiply.h"
+#include "jaxlib_ext/cpu/simd/storage.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -22,6 +23,10 @@ struct StoredRows {
     return starts[row] ? starts[row] + offset_bytes : nullptr;
   }
 
+  void Zero() const {
+    for (int64_t row = 0; row < count && width > 0; ++row) std::memset((*this)[row], 0, width * SizeOf(type));
+  }
+
   StoredRows Block(Range rows, Range columns) const {
     const int64_t skipped = columns.begin * SizeOf(type);
     if (!starts)
@@ -33,6 +38,13 @@ struct StoredRows {
 
 inline StoredRows ListedRows(Type type, int64_t count, int64_t width, char* const* starts) {
   return {type, count, width, nullptr, 0, starts};
+}
+
+// Rows of our own, to be read as a caller's would.
+template <class T>
+StoredRows AsStored(Rows<const T> rows, int64_t count, int64_t width) {
+  char* first = reinterpret_cast<char*>(const_cast<T*>(rows.data));
+  return {kTypeOf<T>, count, width, first, rows.stride * int64_t{sizeof(T)}};
 }
 
 template <class T>

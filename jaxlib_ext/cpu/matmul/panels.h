@@ -10,18 +10,30 @@ template <class T>
 struct Panels {
   T* data;
   int64_t depth, vectors;
+  int64_t panel_vectors = kPanelVectors;
 
-  int64_t count() const { return CeilDiv(vectors, kPanelVectors); }
+  int64_t count() const { return CeilDiv(vectors, panel_vectors); }
   Range Columns(int64_t panel) const {
-    return Share(vectors * kLanes<T>, count(), panel, kLanes<T>);
+    const auto end_of = [&](int64_t index) {
+      const int64_t before = index * panel_vectors, left = vectors - before;
+      return (left <= panel_vectors ? vectors : before + NextPanelVectors(left, panel_vectors)) * kLanes<T>;
+    };
+    return {panel == 0 ? 0 : end_of(panel - 1), end_of(panel)};
   }
   Rows<T> Panel(Range columns) const { return {data + columns.begin * depth, columns.size()}; }
 
   // Fills the panels in `which` from a matrix with a row for each step of depth.
   void Fill(StoredRows from, Range which) const {
-    for (int64_t panel = which.begin; panel < which.end; ++panel) {
-      const Range columns = Columns(panel);
-      Pack<T>::Copy(from.Block({0, depth}, columns.Within({0, from.width})), Panel(columns));
+    // A few rows at a time: the processor foresees only so many streams.
+    constexpr int64_t kStreams = 16;
+    for (int64_t first = 0; first < depth; first += kStreams) {
+      const Range rows{first, Min(depth, first + kStreams)};
+      for (int64_t panel = which.begin; panel < which.end; ++panel) {
+        const Range columns = Columns(panel);
+        const Rows<T> to = Panel(columns);
+        Pack<T>::Copy(from.Block(rows, columns.Within({0, from.width})),
+                      {to.data + first * to.stride, to.stride});
+      }
     }
   }
 
@@ -29,17 +41,17 @@ struct Panels {
   void MultiplyInto(int64_t rows, Scalars<T> a, Rows<T> c, Update update) const {
     // Deeper panels would leave the second-level cache, and their sums would be less accurate.
     constexpr int64_t kMaxDepth = 768;
-    const int64_t blocks = Max(1, CeilDiv(depth, kMaxDepth));
-    for (int64_t panel = 0; panel < count(); ++panel) {
+    const int64_t block = depth <= kMaxDepth ? depth : CeilDiv(depth, CeilDiv(depth, kMaxDepth));
+    for (int64_t panel = 0; panel * panel_vectors < vectors; ++panel) {
       const Range columns = Columns(panel);
       const Rows<T> b = Panel(columns);
-      for (int64_t block = 0; block < blocks; ++block) {
-        const Range steps = Share(depth, blocks, block);
-        Multiply<T>(rows, columns.size() / kLanes<T>, steps.size(),
-                    {a.data + steps.begin * a.column_stride, a.row_stride, a.column_stride},
-                    {b.data + steps.begin * b.stride, b.stride}, {c.data + columns.begin, c.stride},
-                    block == 0 ? update : Update::kAdd);
-      }
+      int64_t first = 0;
+      do {
+        MultiplyStreamed<T>(rows, columns.size() / kLanes<T>, Min(block, depth - first),
+                    {a.data + first * a.column_stride, a.row_stride, a.column_stride},
+                    {b.data + first * b.stride, b.stride}, {c.data + columns.begin, c.stride},
+                    first == 0 ? update : Update::kAdd);
+      } while ((first += block) < depth);
     }
   }
 };

@@ -1,6 +1,5 @@
 // The backward time loop. It carries the states' gradients back through a layer and leaves those of
 // the gates for every token, from which large products then form the rest.
-#include "jaxlib_ext/cpu/rnn/cells/all.h"
 #include "jaxlib_ext/cpu/rnn/gate_gradients.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
 
@@ -18,6 +17,11 @@ struct Step : Lanes<T> {
   T *carried, *memory;
   T *planes, *plane_sums;
   int64_t units;
+
+  template <class Cell>
+  JAX_EXT_INLINE void RunFirstStage(Cell cell) const { cell.Backward(*this); }
+  template <class Cell>
+  JAX_EXT_INLINE void RunSecondStage(Cell cell) const { cell.SecondBackward(*this); }
 
   JAX_EXT_INLINE Vector<T> Saved(int plane) const { return this->Get(saved + plane * units); }
   JAX_EXT_INLINE Vector<T> Previous() const { return this->Get(previous); }
@@ -55,9 +59,9 @@ class Backward {
         columns_(Max(partition_.most_units, partition_.most_outputs)),
         gates_(arena, plan),
         hidden_panels_(arena, plan, p_.traits.first_stage_gates() * p_.units,
-                       partition_.most_outputs),
+                       partition_.most_outputs, partition_.most_rows),
         second_panels_(arena, plan, p_.traits.stages() == 2 ? p_.outputs : 0,
-                       partition_.most_units),
+                       partition_.most_units, partition_.most_rows),
         carried_(arena, plan, p_.outputs),
         memory_(arena, plan, p_.traits.has_memory ? p_.units : 0),
         incoming_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
@@ -162,20 +166,8 @@ class Backward {
       row.memory = memory_.Row(task, rank) + task.units.begin;
       row.planes = gates_.Planes(task, rank, time) + columns.begin;
       row.plane_sums = gates_.sums().Row(task, rank) + columns.begin;
-      RunCell(row, columns.size(), stage);
+      RunCell(p_.cell, row, columns.size(), stage);
     }
-  }
-
-  [[gnu::flatten]] void RunCell(Step<T> step, int64_t width, int64_t stage) const {
-    WithCell(p_.cell, [&](auto cell) {
-      EachVector<T>(width, [&](int64_t column, int64_t end) {
-        step.column = column, step.end = end;
-        if constexpr (cell.kTraits.stages() == 2) {
-          if (stage == 1) return cell.SecondBackward(step);
-        }
-        cell.Backward(step);
-      });
-    });
   }
 
   const RnnProblem& p_;

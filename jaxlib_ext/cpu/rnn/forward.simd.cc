@@ -1,6 +1,5 @@
 // The forward time loop. The input product is formed for a chunk of steps at a time: enough rows
 // for it to run at full speed, and few enough for them to stay in cache until they are used.
-#include "jaxlib_ext/cpu/rnn/cells/all.h"
 #include "jaxlib_ext/cpu/rnn/gate_weights.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
 
@@ -23,6 +22,11 @@ struct Step : Lanes<T> {
   T *memory, *output;
   T* saved;  // Null unless training.
   int64_t units;
+
+  template <class Cell>
+  JAX_EXT_INLINE void RunFirstStage(Cell cell) const { cell.Forward(*this); }
+  template <class Cell>
+  JAX_EXT_INLINE void RunSecondStage(Cell cell) const { cell.SecondForward(*this); }
 
   JAX_EXT_INLINE Vector<T> At(const T* planes, int plane) const {
     return Load(planes + plane * stride + column);
@@ -61,15 +65,15 @@ class Forward {
       : p_(plan.p),
         sequences_(plan.sequences),
         partition_(plan.partition),
-        in_place_(sequences_.tokens <= kMaxTokensInPlace && p_.weights.type == kTypeOf<T>),
+        in_place_(sequences_.tokens <= kMaxTokensInPlace),
         two_stages_(p_.traits.stages() == 2),
         widest_(Padded<T>(Max(p_.inputs, p_.InputWidth(p_.layers - 1)))),
         columns_(Max(p_.traits.gates * partition_.most_units, partition_.most_outputs)),
         chunk_rows_(Max(partition_.most_rows, Min(kChunkRows, sequences_.tokens))),
-        input_panels_(arena, plan, in_place_ ? 0 : widest_, columns_),
-        hidden_panels_(arena, plan, in_place_ ? 0 : p_.outputs, columns_),
+        input_panels_(arena, plan, in_place_ ? 0 : widest_, columns_, chunk_rows_),
+        hidden_panels_(arena, plan, in_place_ ? 0 : p_.outputs, columns_, partition_.most_rows),
         second_panels_(arena, plan, in_place_ || !two_stages_ ? 0 : p_.units,
-                       partition_.most_outputs),
+                       partition_.most_outputs, partition_.most_rows),
         outputs_{{arena, plan, p_.outputs}, {arena, plan, p_.outputs}},
         memory_(arena, plan, p_.traits.has_memory ? p_.units : 0),
         passed_(arena, plan, two_stages_ ? p_.units : 0),
@@ -238,7 +242,7 @@ class Forward {
       }
       T* saved = record ? reinterpret_cast<T*>(record.At(rank, time)) : nullptr;
       row.saved = saved ? saved + columns.begin : nullptr;
-      RunCell(row, columns.size(), stage);
+      RunCell(p_.cell, row, columns.size(), stage);
       if (saved && last)
         CopyRow(row.previous, saved + p_.PreviousOffset() + task.outputs.begin,
                 task.outputs.size());
@@ -251,18 +255,6 @@ class Forward {
   static JAX_EXT_INLINE void CopyRow(const T* from, T* to, int64_t width) {
     EachVector<T>(width, [=](int64_t column, int64_t end) {
       Write(Native<T>{}, to, column, end, Load(from + column));
-    });
-  }
-
-  [[gnu::flatten]] void RunCell(Step<T> step, int64_t width, int64_t stage) const {
-    WithCell(p_.cell, [&](auto cell) {
-      EachVector<T>(width, [&](int64_t column, int64_t end) {
-        step.column = column, step.end = end;
-        if constexpr (cell.kTraits.stages() == 2) {
-          if (stage == 1) return cell.SecondForward(step);
-        }
-        cell.Forward(step);
-      });
     });
   }
 

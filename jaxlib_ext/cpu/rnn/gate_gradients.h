@@ -60,8 +60,7 @@ class GateGradients {
     // One direction at a time, because both add to the input's gradient.
     for (int64_t direction = 0; direction < p_.directions; ++direction) {
       const auto planes = [&](int64_t first, int64_t columns) {
-        char* start = reinterpret_cast<char*>(planes_ + direction * tokens * stride() + first);
-        return StoredRows{kTypeOf<T>, tokens, columns, start, stride() * int64_t{sizeof(T)}};
+        return AsStored<T>({planes_ + direction * tokens * stride() + first, stride()}, tokens, columns);
       };
       const WeightOffsets offsets = p_.Offsets(layer, direction);
       const Series record = saved.From(p_.RecordOffset(layer, direction));

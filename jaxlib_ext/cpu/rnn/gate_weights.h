@@ -1,6 +1,7 @@
 // One part's rows of a weight matrix, ready to multiply inputs or states in the forward pass.
 #pragma once
 
+#include "jaxlib_ext/cpu/matmul/few_rows.h"
 #include "jaxlib_ext/cpu/rnn/loop.h"
 
 namespace jax_ext::JAX_EXT_ISA {
@@ -24,7 +25,7 @@ class GateWeights {
     const Range which = Share(panels_.count(), shares, share);
     for (int64_t panel = which.begin; panel < which.end; ++panel) {
       const Range columns = panels_.Columns(panel);
-      char* starts[kPanelWidth<T>];
+      char* starts[PanelVectorsFor(1) * kLanes<T>];
       for (int64_t first = columns.begin; first < columns.end; first += kLanes<T>) {
         const int64_t gate = first / stride_, unit = first % stride_;
         for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -43,9 +44,8 @@ class GateWeights {
     if (!in_place_) return panels_.MultiplyInto(rows, {a.data, a.stride, 1}, c, Update::kOverwrite);
     if (units_.size() < stride_) Fill(products, rows * c.stride, T{0});
     for (int gate = 0; gate < gates_ && !units_.empty(); ++gate) {
-      MultiplyTransposed<T>(rows, units_.size(), matrix_.width, a,
-                            {reinterpret_cast<const T*>(Row(gate, 0)), matrix_.width},
-                            products + gate * stride_, c.stride, 1);
+      const StoredRows own{matrix_.type, units_.size(), matrix_.width, Row(gate, 0), matrix_.stride_bytes};
+      FewRows<T>::MultiplyTransposed(rows, a, own, products + gate * stride_, c.stride, 1);
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/matmul/panels.h"
+#include "jaxlib_ext/cpu/rnn/cells/all.h"
 #include "jaxlib_ext/cpu/rnn/partition.h"
 #include "jaxlib_ext/cpu/scratch.h"
 #include "jaxlib_ext/cpu/simd/math.h"
@@ -30,6 +31,21 @@ struct Lanes {
     Write(Native<T>{}, row, column, end, value);
   }
 };
+
+// Runs one stage of a cell over `width` units of one sequence.
+template <template <class> class Step, class T>
+[[gnu::noinline]] void RunCell(int cell_index, const Step<T>& row, int64_t width, int64_t stage) {
+  WithCell(cell_index, [&](auto cell) {
+    Step<T> step = row;  // A copy that no store can change, and so stays in registers.
+    EachVector<T>(width, [&](int64_t column, int64_t end) __attribute__((always_inline)) {
+      step.column = column, step.end = end;
+      if constexpr (cell.kTraits.stages() == 2) {
+        if (stage == 1) return step.RunSecondStage(cell);
+      }
+      step.RunFirstStage(cell);
+    });
+  });
+}
 
 // A matrix in the flat weights or their gradient.
 inline StoredRows WeightRows(const Slice& flat, int64_t offset, int64_t rows, int64_t width) {
@@ -89,21 +105,21 @@ class States {
   T* data_;
 };
 
-// Packed weights for each direction and part.
+// Packed weights for each direction and part, which multiply up to `rows` rows at a time.
 template <class T>
 class PanelStore {
  public:
-  PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns)
-      : parts_(plan.partition.parts),
+  PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns, int64_t rows)
+      : panel_vectors_(PanelVectorsFor(rows)), parts_(plan.partition.parts),
         size_(depth * columns),
         data_(arena.Take<T>(plan.p.directions * parts_, size_)) {}
 
   Panels<T> For(const Task& task, int64_t depth, int64_t vectors) const {
-    return {data_ + (task.direction * parts_ + task.part) * size_, depth, vectors};
+    return {data_ + (task.direction * parts_ + task.part) * size_, depth, vectors, panel_vectors_};
   }
 
  private:
-  int64_t parts_, size_;
+  int64_t panel_vectors_, parts_, size_;
   T* data_;
 };
 

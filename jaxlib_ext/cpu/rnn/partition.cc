@@ -1,15 +1,16 @@
 #include "jaxlib_ext/cpu/rnn/partition.h"
 
+#include "jaxlib_ext/cpu/cache.h"
+
 namespace jax_ext {
 namespace {
 
-constexpr int64_t kCachedWeightBytes = 512 << 10;
 // A product with fewer rows than these waits for its weights: from the core's own cache, and from
 // the shared one.
 constexpr int64_t kRowsIfCached = 4, kRowsIfStreamed = 24;
 constexpr int64_t kMaxSliceRows = 192;
 // A part's multiply-adds in one step must outweigh the wait for the other parts.
-constexpr double kMinStepWork = 2e5;
+constexpr double kMinStepWork = 1e5;
 
 }  // namespace
 
@@ -22,7 +23,7 @@ Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes,
   const int threads = team.WorkersFor(work, p.directions * Max(count, 1) * vectors);
   const int64_t wanted = CeilDiv(threads, p.directions);
 
-  const bool cached = gate_rows * p.outputs * SizeOf(p.compute) <= kCachedWeightBytes;
+  const bool cached = gate_rows * p.outputs * SizeOf(p.compute) <= CoreCacheBytes() / 2;
   slices = Clamp(count / (cached ? kRowsIfCached : kRowsIfStreamed), 1, wanted);
   const double step_work = gate_rows * p.outputs * Max(count / slices, kRowsIfCached);
   const int64_t worthwhile = team.WorkersFor(step_work, vectors, kMinStepWork);

@@ -121,6 +121,12 @@ JAX_EXT_INLINE void EachVector(int64_t width, const Function& function) {
   if (column < width) function(column, width);
 }
 
+#if defined(JAX_EXT_ISA_AVX2)
+JAX_EXT_INLINE __m256i FirstBytes(int bytes) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+#endif
+
 // Reads row[index] onward. Lanes at or past `end` are zero, and their memory is not touched.
 template <class Format>
 JAX_EXT_INLINE auto Read(Format, const void* row, int64_t index, int64_t end) {
@@ -135,6 +141,12 @@ JAX_EXT_INLINE auto Read(Format, const void* row, int64_t index, int64_t end) {
     const __m512i loaded = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
     std::memcpy(&raw, &loaded, sizeof raw);
 #else
+#if defined(JAX_EXT_ISA_AVX2)
+    if constexpr (sizeof raw == kVectorBytes) {
+      const auto* words = reinterpret_cast<const float*>(from);
+      return Format::Widen(BitCast<decltype(raw)>(_mm256_maskload_ps(words, FirstBytes(bytes))));
+    }
+#endif
     typename Format::Raw padded = {};
     std::memcpy(&padded, from, bytes);
     raw = padded;

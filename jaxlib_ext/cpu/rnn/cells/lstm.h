@@ -9,7 +9,7 @@ struct Lstm {
   static constexpr CellTraits kTraits{4, 5, true};
 
   template <class Step>
-  static void Forward(const Step& step) {
+  [[gnu::always_inline]] static void Forward(const Step& step) {
     const auto sum = [&](int gate) { return step.Input(gate) + step.Hidden(gate); };
     const auto i = step.Sigmoid(sum(0)), f = step.Sigmoid(sum(1));
     const auto g = step.Tanh(sum(2)), o = step.Sigmoid(sum(3));
@@ -20,7 +20,7 @@ struct Lstm {
   }
 
   template <class Step>
-  static void Backward(const Step& step) {
+  [[gnu::always_inline]] static void Backward(const Step& step) {
     const auto i = step.Saved(0), f = step.Saved(1), g = step.Saved(2), o = step.Saved(3);
     const auto before = step.Saved(4), shown = step.Tanh(f * before + i * g);
     const auto d_output = step.TakeGradient();
@@ -37,12 +37,12 @@ struct ProjectedLstm : Lstm {
   static constexpr CellTraits kTraits{4, 5, true, SecondStage::kProjection};
 
   template <class Step>
-  static void SecondForward(const Step& step) {
+  [[gnu::always_inline]] static void SecondForward(const Step& step) {
     step.Emit(step.Hidden(0));
   }
 
   template <class Step>
-  static void SecondBackward(const Step& step) {
+  [[gnu::always_inline]] static void SecondBackward(const Step& step) {
     step.SetPlane(4, step.TakeGradient());
   }
 };

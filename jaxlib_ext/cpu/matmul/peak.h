@@ -1,7 +1,7 @@
-// A loop that keeps the multiply-add units full.
+// Loops that keep the multiply-add units full.
 #pragma once
 
-#include "jaxlib_ext/cpu/simd/vector.h"
+#include "jaxlib_ext/cpu/matmul/multiply.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -21,6 +21,17 @@ int64_t SpinMultiplyAdds(int64_t rounds) {
   for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
   for (int lane = 0; lane < kLanes<T>; ++lane) opaque = sums[0][lane];
   return rounds * kChains * kLanes<T>;
+}
+
+template <class T>
+int64_t SpinProducts(int64_t rounds) {
+  constexpr int kRows = 8 * kTileRows, kDepth = 64, kWidth = kPanelWidth<T>;
+  alignas(64) T operands[kDepth * Max(kRows, kWidth)], sums[kRows * kWidth];
+  for (T& each : operands) each = T(1) / (3 + (&each - operands) % 101);
+  for (int64_t round = 0; round < rounds; ++round) {
+    Multiply<T>(kRows, kPanelVectors, kDepth, {operands, kDepth, 1}, {operands, kWidth}, {sums, kWidth}, Update::kOverwrite);
+  }
+  return rounds * kRows * kDepth * kWidth;
 }
 
 }  // namespace jax_ext::JAX_EXT_ISA
