@@ -127,7 +127,11 @@ def main(names: list[str]) -> None:
     sys.exit(f"Expected any of cpu, cuda, rocm and test, got {', '.join(unknown)}.")
   for name in names or ["cpu"]:
     target = ROOT / "jaxlib_ext" / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
-    build(name, ROOT / ".cache" / "kernels_test" if name == "test" else target, ROOT / ".cache" / "native")
+    build(
+      name,
+      ROOT / ".cache" / "kernels_test" if name == "test" else target,
+      ROOT / ".cache" / "native",
+    )
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ class Case:
     b, _, t, s = np.ogrid[:batch, :1, :queries, : self.arrays["key"].shape[1]]
     return np.broadcast_to({**self.arrays, **self.options}.get("query_offset", 0), batch)[b] + t - s
 
+  @functools.cached_property
   def dropout_factors(self):
     """Read from the reference, by giving it equal logits and one value for each key."""
     if not (rate := self.options.get("dropout_rate")):
@@ -79,32 +80,32 @@ class Case:
     )
     return (np.asarray(shown).swapaxes(1, 2) > 0) / (1 - rate)
 
-  def expected(self):
-    """The outputs, and the gradients for `cotangents`, worked out by hand."""
+  def expected(self, dtype=np.float64):
+    """The outputs, and the gradients for `cotangents`, worked out by hand in a type."""
     query, key, value, bias, slopes, sinks = (
-      np.asarray(self.arrays.get(name, 0), np.float64) for name in DIFFERENTIABLE
+      np.asarray(self.arrays.get(name, 0), dtype) for name in DIFFERENTIABLE
     )
-    d_output, d_log_sum_exp = (np.asarray(x, np.float64) for x in self.cotangents)
-    scale = self.options.get("scale", max(query.shape[-1], 1) ** -0.5)
+    d_output, d_log_sum_exp = (np.asarray(x, dtype) for x in self.cotangents)
+    scale = dtype(self.options.get("scale", max(query.shape[-1], 1) ** -0.5))
     group = query.shape[2] // key.shape[2]
     q, d_o = query.swapaxes(1, 2), d_output.swapaxes(1, 2)
     k, v = (np.repeat(x, group, 2).swapaxes(1, 2) for x in (key, value))
 
-    logits, cap_slope, distance = scale * q @ k.mT, 1, np.abs(self.behind())
-    if cap := self.options.get("logits_soft_cap"):
+    logits, cap_slope, distance = scale * q @ k.mT, 1, np.abs(self.behind()).astype(dtype)
+    if cap := dtype(self.options.get("logits_soft_cap", 0)):
       logits, cap_slope = cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2
     logits = np.where(self.visible(), logits + bias - slopes[..., None, None] * distance, -np.inf)
     # A sink is one more key, whose value is 0.
-    sink = sinks[:, None, None] if "sinks" in self.arrays else -np.inf
+    sink = sinks[:, None, None] if "sinks" in self.arrays else dtype(-np.inf)
     logits = np.concatenate([logits, np.broadcast_to(sink, (*logits.shape[:3], 1))], -1)
-    peak = logits.max(-1, keepdims=True, initial=-1e300)
+    peak = logits.max(-1, keepdims=True, initial=np.finfo(dtype).min)
     weights = np.exp(logits - peak)
     total = weights.sum(-1, keepdims=True)
     weights /= np.where(total > 0, total, 1)
     with np.errstate(divide="ignore"):
       log_sum_exp = (peak + np.log(total))[..., 0].swapaxes(1, 2)
 
-    kept = self.dropout_factors()
+    kept = np.asarray(self.dropout_factors, dtype)
     d_weights = np.pad(d_o @ v.mT * kept, ((0, 0), (0, 0), (0, 0), (0, 1)))
     centred = d_weights - (weights * d_weights).sum(-1, keepdims=True)
     d_logits = weights * (centred + d_log_sum_exp.swapaxes(1, 2)[..., None])
@@ -129,7 +130,7 @@ class Case:
     return {"inference": outputs, "training": outputs, "gradients": gradients}
 
   def compile(self, implementation):
-    """A function with no arguments that gives what `expected` does."""
+    """A function that gives what `expected` does, for this case or one with other arrays."""
     options = {"implementation": implementation, "return_residual": self.residual, **self.options}
 
     def attend(**arrays):
@@ -142,7 +143,7 @@ class Case:
       (gradients,) = pullback(cotangents[: len(outputs)])
       return {"inference": attend(**arrays), "training": outputs, "gradients": gradients}
 
-    return lambda: jax.block_until_ready(run(self.arrays, self.cotangents))
+    return lambda case=self: jax.block_until_ready(run(case.arrays, case.cotangents))
 
 
 def sized(

@@ -201,7 +201,7 @@ class DropoutTest(harness.TestCase):
     case = sized(
       2, 256, 256, 2, 1, 1, dropout_rate=rate, dropout_key=jax.random.key(seed), **options
     )
-    return case.dropout_factors() > 0
+    return case.dropout_factors > 0
 
   def test_the_draws_look_independent(self):
     self.assertAlmostEqual(self.kept(rate=0.1).mean(), 0.9, delta=0.003)

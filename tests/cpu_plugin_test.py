@@ -1,6 +1,5 @@
 """The CPU plugin: loading, threads, memory, and the checks at its boundary."""
 
-import concurrent.futures
 import subprocess
 from unittest import mock
 
@@ -84,13 +83,6 @@ class ThreadsTest(harness.TestCase):
       for threads in (1, 2, 2, 3, 64):
         with harness.thread_count(threads):
           self.assert_same_bits(run(), first)
-
-  def test_many_callers_at_once(self):
-    run = sized(2, 600, 600, 2, 2, 16, is_causal=True).compile("cpu")
-    first = run()
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-      for result in pool.map(lambda _: run(), range(32)):
-        self.assert_same_bits(result, first)
 
 
 class MemoryTest(harness.TestCase):

@@ -31,6 +31,8 @@ except RuntimeError as error:
   raise SystemExit(f"These tests need a {DEVICE} device, and JAX found none: {error}") from None
 jax.config.update("jax_default_matmul_precision", "highest")
 
+_cpu.poison_fresh_memory(True)
+
 FUSED = ("cpu",) if DEVICE == "cpu" else (None,)
 THOROUGH = bool(os.environ.get("JAX_EXT_TEST_THOROUGH"))
 ROOT = pathlib.Path(__file__).parent.parent

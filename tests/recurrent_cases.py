@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext import rnn
+from tests import recurrent_oracle
 
 KINDS = {
   "lstm": rnn.LSTM,
@@ -17,48 +18,6 @@ KINDS = {
   "elman_tanh": rnn.Elman,
   "elman_relu": functools.partial(rnn.Elman, nonlinearity="relu"),
 }
-GATES = {rnn.LSTM: 4, rnn.GRU: 3, rnn.Elman: 1}
-
-
-def _sigmoid(x):
-  return (1 + np.tanh(x / 2)) / 2
-
-
-def _parameters(layer, flat):
-  """Reads the flat format as the manual describes it."""
-  rows, directions = GATES[type(layer)] * layer.hidden_size, 1 + layer.bidirectional
-  projected = getattr(layer, "proj_size", 0)
-  outputs, used = projected or layer.hidden_size, 0
-
-  def take(*shape):
-    nonlocal used
-    used += np.prod(shape)
-    return flat[used - np.prod(shape) : used].reshape(shape)
-
-  found = []
-  for index in range(layer.num_layers * directions):
-    inputs = layer.input_size if index < directions else directions * outputs
-    found.append([take(rows, inputs), take(rows, outputs), take(projected, layer.hidden_size)])
-  for entry in found:
-    entry += [take(rows), take(rows)] if layer.bias else [np.zeros(rows)] * 2
-  assert used == len(flat)
-  return found
-
-
-def _step(layer, parameters, x, h, c):
-  w_ih, w_hh, w_hr, b_ih, b_hh = parameters
-  a, b = x @ w_ih.T + b_ih, h @ w_hh.T + b_hh
-  if isinstance(layer, rnn.Elman):
-    return (np.tanh(a + b) if layer.nonlinearity == "tanh" else (a + b) * ((a + b).real > 0)), c
-  if isinstance(layer, rnn.LSTM):
-    i, f, g, o = np.split(a + b, 4, -1)
-    c = _sigmoid(f) * c + _sigmoid(i) * np.tanh(g)
-    h = _sigmoid(o) * np.tanh(c)
-    return (h @ w_hr.T if len(w_hr) else h), c
-  n = slice(2 * layer.hidden_size, None)
-  r, z, _ = np.split(_sigmoid(a + b), 3, -1)
-  recurrent = r * b[:, n] if layer.reset_after else (r * h) @ w_hh[n].T + b_hh[n]
-  return (1 - z) * np.tanh(a[:, n] + recurrent) + z * h, c
 
 
 @dataclasses.dataclass
@@ -70,30 +29,14 @@ class Case:
 
   def forward(self, arrays):
     """Works on complex arrays too, whose imaginary parts then carry a derivative."""
-    layer, x = self.layer, arrays["x"]
-    batch, steps, _ = x.shape
-    parameters, directions = _parameters(layer, arrays["weights"]), 1 + layer.bidirectional
-    h_n = arrays.get(
-      "h_0", np.zeros((len(parameters), batch, parameters[0][1].shape[1]), x.dtype)
-    ).copy()
-    c_n = arrays.get("c_0", np.zeros((len(parameters), batch, layer.hidden_size), x.dtype)).copy()
-    valid = (
-      np.arange(steps) < (np.full(batch, steps) if self.lengths is None else self.lengths)[:, None]
-    )
-    cuts = np.pad(valid & (False if self.resets is None else self.resets), ((0, 0), (0, 1)))
-    for first in range(0, len(parameters), directions):
-      y = np.zeros((batch, steps, directions, h_n.shape[-1]), x.dtype)
-      for direction in range(directions):
-        backward, h, c = layer.reverse != direction, h_n[first + direction], c_n[first + direction]
-        for t in reversed(range(steps)) if backward else range(steps):
-          live, cut = valid[:, t], cuts[:, t + backward]
-          h[cut], c[cut] = 0, 0
-          h[live], c[live] = _step(
-            layer, parameters[first + direction], x[live, t], h[live], c[live]
-          )
-          y[live, t, direction] = h[live]
-      x = y.reshape(batch, steps, directions * h_n.shape[-1])
-    return [x, h_n, c_n] if isinstance(layer, rnn.LSTM) else [x, h_n]
+    return recurrent_oracle.run(self.layer, arrays, self.lengths, self.resets)[0]
+
+  def expected(self, dtype=np.float64):
+    """What `compile` gives, worked out by hand in a type."""
+    arrays = {name: x.astype(dtype) for name, x in self.arrays.items()}
+    outputs, pullback = recurrent_oracle.run(self.layer, arrays, self.lengths, self.resets)
+    gradients = pullback([x.astype(dtype) for x in self.cotangents])
+    return {"inference": outputs, "training": outputs, "gradients": gradients}
 
   @functools.cached_property
   def wide(self):
@@ -130,11 +73,12 @@ class Case:
     )
 
   def compile(self, implementation):
-    """A function with no arguments that gives the outputs, and the gradients for `cotangents`."""
+    """A function that gives the outputs and the gradients, for this case or one of its shapes."""
 
     @jax.jit
-    def run(arrays, cotangents):
-      function = functools.partial(self.apply, implementation)
+    def run(arrays, cotangents, lengths, resets):
+      case = dataclasses.replace(self, lengths=lengths, resets=resets)
+      function = functools.partial(case.apply, implementation)
       outputs, pullback = jax.vjp(function, arrays)
       return {
         "inference": function(arrays),
@@ -142,7 +86,9 @@ class Case:
         "gradients": pullback(cotangents)[0],
       }
 
-    return lambda: jax.block_until_ready(run(self.arrays, self.cotangents))
+    return lambda case=self: jax.block_until_ready(
+      run(case.arrays, case.cotangents, case.lengths, case.resets)
+    )
 
 
 def sized(layer, batch, steps, *, dtype=jnp.float32, seed=0, states=True, **options):

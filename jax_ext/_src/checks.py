@@ -67,6 +67,12 @@ def is_symbolic(size: Any) -> bool:
   return jax.export.is_symbolic_dim(size)
 
 
+def countable(name: str, length: Any) -> None:
+  """Positions and lengths are int32 on every back end."""
+  if not is_symbolic(length) and length > INT32_MAX:
+    raise ValueError(f"{name}: expected a length of at most {INT32_MAX}, got {length}")
+
+
 def axis(name: str, value: Any, rank: int) -> int:
   """One axis, counted from the front."""
   index = integer(name, value)

@@ -33,7 +33,9 @@ int64_t SpinMultiplyAdds(int64_t rounds) {
   return SelectedKernels(Type::kFloat32).spin_multiply_adds(rounds);
 }
 
-int64_t SpinProducts(int64_t rounds) { return SelectedKernels(Type::kFloat32).spin_products(rounds); }
+int64_t SpinProducts(int64_t rounds) {
+  return SelectedKernels(Type::kFloat32).spin_products(rounds);
+}
 
 // Here and not in a vendor's module, so that a program for a GPU lowers without one.
 py::bytes PackRnnDescriptor(const std::string& cell, const std::string& dtype, int64_t layers,
@@ -57,7 +59,8 @@ PYBIND11_MODULE(_cpu, module) {
              py::arg("dtype"), py::arg("layers"), py::arg("inputs"), py::arg("units"),
              py::arg("projection"), py::arg("bidirectional"), py::arg("biases"),
              py::arg("allow_tf32"));
-  module.def("spin_products", SpinProducts, py::arg("rounds"), py::call_guard<py::gil_scoped_release>());
+  module.def("spin_products", SpinProducts, py::arg("rounds"),
+             py::call_guard<py::gil_scoped_release>());
   module.def("spin_multiply_adds", SpinMultiplyAdds, py::arg("rounds"),
              py::call_guard<py::gil_scoped_release>());
 }

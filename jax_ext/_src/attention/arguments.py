@@ -70,6 +70,8 @@ class Checker:
   def __init__(self, query: jax.Array, keys: int) -> None:
     self.batch, (self.queries, self.heads, self.width) = query.shape[:-3], query.shape[-3:]
     self.keys, self.dtype = keys, compute_type(query.dtype)
+    checks.countable("query", self.queries)
+    checks.countable("key", keys)
 
   def _pairwise(self, name: str, array: jax.Array) -> jax.Array:
     logits = (*self.batch, self.heads, self.queries, self.keys)

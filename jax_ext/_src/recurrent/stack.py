@@ -48,6 +48,7 @@ def run(
   if x.ndim != 3 or x.shape[2] != layout.input_size:
     raise ValueError(f"x: expected shape (batch, time, {layout.input_size}), got {x.shape}")
   batch, steps, _ = x.shape
+  checks.countable("x", steps)
   operands = {"x": x, "weights": layout.flat(weights)}
   for state, given in zip(cell.states, states, strict=True):
     if given is not None:

@@ -92,7 +92,8 @@ class Pair {
     const StoredRows rows = panel_.QueryRows(p_, pair_->gradients.query, p_.width, starts);
     if (started_) {
       Pack<T>::TransposedBack({d_queries_by_lane_, kWidth}, rows,
-                              pair_->owns_queries ? Update::kOverwrite : Update::kAdd, p_.scale * p_.gain);
+                              pair_->owns_queries ? Update::kOverwrite : Update::kAdd,
+                              p_.scale * p_.gain);
     } else if (pair_->owns_queries) {
       rows.Zero();
     }
@@ -100,10 +101,12 @@ class Pair {
 
   void FinishKeys(const Tensor& gradient, const T* sums, int64_t width, T scale) const {
     if (!gradient) return;
-    const Range held = keys_.held().empty() ? Range{pair_->first_key, pair_->first_key} : keys_.held();
+    const Range held =
+        keys_.held().empty() ? Range{pair_->first_key, pair_->first_key} : keys_.held();
     const int64_t stride = Padded<T>(width);
     Pack<T>::CopyBack({sums + (held.begin - pair_->first_key) * stride, stride},
-                      Stored(gradient, held, width), pair_->owns_keys ? Update::kOverwrite : Update::kAdd, scale);
+                      Stored(gradient, held, width),
+                      pair_->owns_keys ? Update::kOverwrite : Update::kAdd, scale);
     if (!pair_->owns_keys) return;
     Stored(gradient, {pair_->first_key, held.begin}, width).Zero();
     Stored(gradient, {held.end, pair_->end_key}, width).Zero();

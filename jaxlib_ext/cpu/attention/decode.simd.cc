@@ -123,7 +123,8 @@ class Stream {
       Pack<T>::Copy(keys, {keys_, stride_});
       keys = AsStored<T>({keys_, stride_}, keys.count, keys.width);
     }
-    FewRows<T>::MultiplyTransposed(head_rows_, {queries_ + row * stride_, stride_}, keys, logits_ + row, 1, kWidth);
+    FewRows<T>::MultiplyTransposed(head_rows_, {queries_ + row * stride_, stride_}, keys,
+                                   logits_ + row, 1, kWidth);
   }
 
   void Sum(int64_t row, const Tile<T>& tile, StoredRows values, const Partial<T>& result) {

@@ -152,8 +152,8 @@ struct Panel {
   }
 };
 
-// Calls function(first, count) for the fewest panels that cover `rows`. The strips in which they are
-// multiplied get even shares of the vectors.
+// Calls function(first, count) for the fewest panels that cover `rows`. The strips in which they
+// are multiplied get even shares of the vectors.
 template <class T, class Function>
 JAX_EXT_INLINE void EachPanel(int64_t rows, const Function& function) {
   for (int64_t first = 0; first < rows;) {

@@ -36,26 +36,26 @@ struct alignas(64) Softmax {
   void Update(const AttentionProblem& p, int64_t vectors, int64_t keys, T* logits) {
     const RelativeWeight<T> weight_of(p);
     for (int first = 0; first < vectors; first += kPanelVectors)
-    WithConstant<kPanelVectors>(vectors - first, [&](auto constant) {
-      constexpr int kVectors = constant();
-      Vector<T> largest[kVectors], total[kVectors];
-      const auto each = [first](auto function) __attribute__((always_inline)) {
-        JAX_EXT_UNROLL
-        for (int i = 0; i < kVectors; ++i) function(i, (first + i) * kLanes<T>);
-      };
-      each([&](int i, int lane) { largest[i] = Load(max + lane), total[i] = Vector<T>{}; });
-      for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {
-        each([&](int i, int lane) { largest[i] = Larger(Load(row + lane), largest[i]); });
-      }
-      for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {
-        each([&](int i, int lane) {
-          const Vector<T> weight = weight_of(Load(row + lane), largest[i]);
-          Store(row + lane, weight);
-          total[i] += weight;
-        });
-      }
-      each([&](int i, int lane) { Advance(weight_of, lane, largest[i], total[i]); });
-    });
+      WithConstant<kPanelVectors>(vectors - first, [&](auto constant) {
+        constexpr int kVectors = constant();
+        Vector<T> largest[kVectors], total[kVectors];
+        const auto each = [first](auto function) __attribute__((always_inline)) {
+          JAX_EXT_UNROLL
+          for (int i = 0; i < kVectors; ++i) function(i, (first + i) * kLanes<T>);
+        };
+        each([&](int i, int lane) { largest[i] = Load(max + lane), total[i] = Vector<T>{}; });
+        for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {
+          each([&](int i, int lane) { largest[i] = Larger(Load(row + lane), largest[i]); });
+        }
+        for (T* row = logits; row < logits + keys * kWidth; row += kWidth) {
+          each([&](int i, int lane) {
+            const Vector<T> weight = weight_of(Load(row + lane), largest[i]);
+            Store(row + lane, weight);
+            total[i] += weight;
+          });
+        }
+        each([&](int i, int lane) { Advance(weight_of, lane, largest[i], total[i]); });
+      });
   }
 
   // Takes in the same rows' softmax over other keys, and sets that one's `rescale` too.

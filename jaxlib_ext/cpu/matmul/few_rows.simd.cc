@@ -11,11 +11,12 @@ template <class T, class Function>
 JAX_EXT_INLINE void EachGroup(int64_t rows, Type type, const Function& function) {
   WithFormat<T>(type, [&](auto format) {
     for (int64_t first = 0; first < rows;) {
-      WithConstant<(kLanes<T> >= 4 ? 3 : 2)>(rows - first >= 4 ? 3 : Min(rows - first, 2), [&](auto order) {
-        constexpr int kHeight = 1 << (order() - 1);
-        function(format, std::integral_constant<int, kHeight>{}, first);
-        first += kHeight;
-      });
+      WithConstant<(kLanes<T> >= 4 ? 3 : 2)>(
+          rows - first >= 4 ? 3 : Min(rows - first, 2), [&](auto order) {
+            constexpr int kHeight = 1 << (order() - 1);
+            function(format, std::integral_constant<int, kHeight>{}, first);
+            first += kHeight;
+          });
     }
   });
 }
@@ -29,7 +30,8 @@ void DotProducts(Format format, Rows<const T> a, const StoredRows& b, T* c, int6
   for (int64_t first = 0; first < count; first += kOthers) {
     const char* others[kOthers];
     JAX_EXT_UNROLL
-    for (int j = 0; j < kOthers; ++j) others[j] = b.first + Min(first + j, count - 1) * b.stride_bytes;
+    for (int j = 0; j < kOthers; ++j)
+      others[j] = b.first + Min(first + j, count - 1) * b.stride_bytes;
     Vector<T> sums[kLanes<T>];
     JAX_EXT_UNROLL
     for (int i = 0; i < kLanes<T>; ++i) sums[i] = Vector<T>{};
@@ -69,7 +71,8 @@ JAX_EXT_INLINE void AddWeightedRows(Format format, Scalars<T> a, const StoredRow
       const Vector<T> value = Read(format, row, column + j * kLanes<T>, end);
       JAX_EXT_UNROLL
       for (int i = 0; i < Height; ++i) {
-        sums[i * Width + j] = MultiplyAdd(Splat(a.data[i * a.row_stride]), value, sums[i * Width + j]);
+        sums[i * Width + j] =
+            MultiplyAdd(Splat(a.data[i * a.row_stride]), value, sums[i * Width + j]);
       }
     }
   }
@@ -109,8 +112,9 @@ template <class T>
 void FewRows<T>::MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c) {
   EachGroup<T>(rows, b.type, [&](auto format, auto height, int64_t first) {
     constexpr int kWidth = Min(8, kRegisters / 2 / height());
-    AddStrips<height(), kWidth>(format, Scalars<T>{a.data + first * a.row_stride, a.row_stride, a.column_stride},
-                                b, Rows<T>{c.data + first * c.stride, c.stride}, 0);
+    AddStrips<height(), kWidth>(
+        format, Scalars<T>{a.data + first * a.row_stride, a.row_stride, a.column_stride}, b,
+        Rows<T>{c.data + first * c.stride, c.stride}, 0);
   });
 }
 

@@ -93,7 +93,8 @@ JAX_EXT_INLINE void MultiplyPanel(const Product<T>& product, int64_t rows) {
 template <class T>
 void Multiply(int64_t rows, int64_t vectors, int64_t depth, const Scalars<T>& a, Rows<const T> b,
               Rows<T> c, Update update, Prefetcher* prefetcher, const T* column_scale) {
-  Product<T> product{depth, {a.data, a.row_stride, a.column_stride}, b, c, update, prefetcher, column_scale};
+  Product<T> product{depth,       {a.data, a.row_stride, a.column_stride}, b, c, update, prefetcher,
+                     column_scale};
   while (vectors > 0) {
     const int64_t width = NextPanelVectors(vectors, PanelVectorsFor(rows));
     WithConstant<PanelVectorsFor(1)>(
@@ -111,15 +112,18 @@ void MultiplyStreamed(int64_t rows, int64_t vectors, int64_t depth, const Scalar
   // A hint for each of several cache lines in a step costs more than it saves.
   if constexpr (kPanelVectors * kVectorBytes <= 64) {
     if (vectors == kPanelVectors) {
-      return MultiplyPanel<kPanelVectors, true, T>({depth, {a.data, a.row_stride, a.column_stride}, b, c, update, nullptr, nullptr}, rows);
+      return MultiplyPanel<kPanelVectors, true, T>(
+          {depth, {a.data, a.row_stride, a.column_stride}, b, c, update, nullptr, nullptr}, rows);
     }
   }
   Multiply(rows, vectors, depth, a, b, c, update);
 }
 
-#define JAX_EXT_INSTANTIATE(T) \
-  template void Multiply(int64_t, int64_t, int64_t, const Scalars<T>&, Rows<const T>, Rows<T>, Update, Prefetcher*, const T*); \
-  template void MultiplyStreamed(int64_t, int64_t, int64_t, const Scalars<T>&, Rows<const T>, Rows<T>, Update);
+#define JAX_EXT_INSTANTIATE(T)                                                                 \
+  template void Multiply(int64_t, int64_t, int64_t, const Scalars<T>&, Rows<const T>, Rows<T>, \
+                         Update, Prefetcher*, const T*);                                       \
+  template void MultiplyStreamed(int64_t, int64_t, int64_t, const Scalars<T>&, Rows<const T>,  \
+                                 Rows<T>, Update);
 JAX_EXT_INSTANTIATE(float)
 JAX_EXT_INSTANTIATE(double)
 

@@ -24,7 +24,8 @@ struct StoredRows {
   }
 
   void Zero() const {
-    for (int64_t row = 0; row < count && width > 0; ++row) std::memset((*this)[row], 0, width * SizeOf(type));
+    for (int64_t row = 0; row < count && width > 0; ++row)
+      std::memset((*this)[row], 0, width * SizeOf(type));
   }
 
   StoredRows Block(Range rows, Range columns) const {

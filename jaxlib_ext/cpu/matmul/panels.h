@@ -16,7 +16,8 @@ struct Panels {
   Range Columns(int64_t panel) const {
     const auto end_of = [&](int64_t index) {
       const int64_t before = index * panel_vectors, left = vectors - before;
-      return (left <= panel_vectors ? vectors : before + NextPanelVectors(left, panel_vectors)) * kLanes<T>;
+      return (left <= panel_vectors ? vectors : before + NextPanelVectors(left, panel_vectors)) *
+             kLanes<T>;
     };
     return {panel == 0 ? 0 : end_of(panel - 1), end_of(panel)};
   }
@@ -48,9 +49,9 @@ struct Panels {
       int64_t first = 0;
       do {
         MultiplyStreamed<T>(rows, columns.size() / kLanes<T>, Min(block, depth - first),
-                    {a.data + first * a.column_stride, a.row_stride, a.column_stride},
-                    {b.data + first * b.stride, b.stride}, {c.data + columns.begin, c.stride},
-                    first == 0 ? update : Update::kAdd);
+                            {a.data + first * a.column_stride, a.row_stride, a.column_stride},
+                            {b.data + first * b.stride, b.stride},
+                            {c.data + columns.begin, c.stride}, first == 0 ? update : Update::kAdd);
       } while ((first += block) < depth);
     }
   }

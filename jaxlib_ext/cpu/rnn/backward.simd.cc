@@ -19,9 +19,13 @@ struct Step : Lanes<T> {
   int64_t units;
 
   template <class Cell>
-  JAX_EXT_INLINE void RunFirstStage(Cell cell) const { cell.Backward(*this); }
+  JAX_EXT_INLINE void RunFirstStage(Cell cell) const {
+    cell.Backward(*this);
+  }
   template <class Cell>
-  JAX_EXT_INLINE void RunSecondStage(Cell cell) const { cell.SecondBackward(*this); }
+  JAX_EXT_INLINE void RunSecondStage(Cell cell) const {
+    cell.SecondBackward(*this);
+  }
 
   JAX_EXT_INLINE Vector<T> Saved(int plane) const { return this->Get(saved + plane * units); }
   JAX_EXT_INLINE Vector<T> Previous() const { return this->Get(previous); }
@@ -60,8 +64,8 @@ class Backward {
         gates_(arena, plan),
         hidden_panels_(arena, plan, p_.traits.first_stage_gates() * p_.units,
                        partition_.most_outputs, partition_.most_rows),
-        second_panels_(arena, plan, p_.traits.stages() == 2 ? p_.outputs : 0,
-                       partition_.most_units, partition_.most_rows),
+        second_panels_(arena, plan, p_.traits.stages() == 2 ? p_.outputs : 0, partition_.most_units,
+                       partition_.most_rows),
         carried_(arena, plan, p_.outputs),
         memory_(arena, plan, p_.traits.has_memory ? p_.units : 0),
         incoming_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),

@@ -24,9 +24,13 @@ struct Step : Lanes<T> {
   int64_t units;
 
   template <class Cell>
-  JAX_EXT_INLINE void RunFirstStage(Cell cell) const { cell.Forward(*this); }
+  JAX_EXT_INLINE void RunFirstStage(Cell cell) const {
+    cell.Forward(*this);
+  }
   template <class Cell>
-  JAX_EXT_INLINE void RunSecondStage(Cell cell) const { cell.SecondForward(*this); }
+  JAX_EXT_INLINE void RunSecondStage(Cell cell) const {
+    cell.SecondForward(*this);
+  }
 
   JAX_EXT_INLINE Vector<T> At(const T* planes, int plane) const {
     return Load(planes + plane * stride + column);

@@ -60,7 +60,8 @@ class GateGradients {
     // One direction at a time, because both add to the input's gradient.
     for (int64_t direction = 0; direction < p_.directions; ++direction) {
       const auto planes = [&](int64_t first, int64_t columns) {
-        return AsStored<T>({planes_ + direction * tokens * stride() + first, stride()}, tokens, columns);
+        return AsStored<T>({planes_ + direction * tokens * stride() + first, stride()}, tokens,
+                           columns);
       };
       const WeightOffsets offsets = p_.Offsets(layer, direction);
       const Series record = saved.From(p_.RecordOffset(layer, direction));

@@ -44,7 +44,8 @@ class GateWeights {
     if (!in_place_) return panels_.MultiplyInto(rows, {a.data, a.stride, 1}, c, Update::kOverwrite);
     if (units_.size() < stride_) Fill(products, rows * c.stride, T{0});
     for (int gate = 0; gate < gates_ && !units_.empty(); ++gate) {
-      const StoredRows own{matrix_.type, units_.size(), matrix_.width, Row(gate, 0), matrix_.stride_bytes};
+      const StoredRows own{matrix_.type, units_.size(), matrix_.width, Row(gate, 0),
+                           matrix_.stride_bytes};
       FewRows<T>::MultiplyTransposed(rows, a, own, products + gate * stride_, c.stride, 1);
     }
   }

@@ -110,7 +110,8 @@ template <class T>
 class PanelStore {
  public:
   PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns, int64_t rows)
-      : panel_vectors_(PanelVectorsFor(rows)), parts_(plan.partition.parts),
+      : panel_vectors_(PanelVectorsFor(rows)),
+        parts_(plan.partition.parts),
         size_(depth * columns),
         data_(arena.Take<T>(plan.p.directions * parts_, size_)) {}
 

@@ -123,7 +123,8 @@ JAX_EXT_INLINE void EachVector(int64_t width, const Function& function) {
 
 #if defined(JAX_EXT_ISA_AVX2)
 JAX_EXT_INLINE __m256i FirstBytes(int bytes) {
-  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
+                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
 }
 #endif
 

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# The checks that are too slow for .ci/run: over an hour on two cores, with 16 GiB of memory.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export JAX_PLATFORMS=cpu
+
+python3 build/build.py thorough
+ci/sanitizers.sh 2000
+ci/emulated.sh 1000
+python3 build/build.py setup test
+.venv/bin/python ci/mutations.py
+.venv/bin/python -m pytest --quiet tests/large
+JAX_EXT_TEST_CASES=20000 .venv/bin/python -m pytest --quiet --numprocesses auto tests/properties_test.py

@@ -1,0 +1,66 @@
+"""Plants faults in a copy of the kernels, one at a time, and fails if the native tests miss one."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+# A name, a file in jaxlib_ext/cpu, some of its text, and what replaces that.
+FAULTS = (
+  ("a window one key short", "attention/panel.h", "offset + right + 1}", "offset + right}"),
+  ("a missed rescale", "attention/forward.simd.cc", "state.softmax.rescale);", "nullptr);"),
+  ("a merge without weights", "attention/decode.simd.cc", "i) * theirs", "i) + 0 * theirs"),
+  ("a hidden NaN let through", "attention/staging.h", "(finite_ ? exact_ : cleaned_)", "exact_"),
+  ("unseen keys left unwritten", "attention/backward.simd.cc", "{held.end, pair_->end_key}", "{0, 0}"),
+  ("a chunk skipped too early", "attention/schedule.cc", "pair.end_key <= pair", "pair.end_key - 1 <= pair"),
+  ("a shared gradient's copy lost", "attention/schedule.cc", "(lanes_ > 1), tasks", "(lanes_ > 2), tasks"),
+  ("a dropped tail", "matmul/few_rows.simd.cc", "column == b.width", "b.width - column < 2"),
+  ("a deep product overwritten", "matmul/panels.h", "first == 0 ? update : Update::kAdd", "update"),
+  ("swapped gates", "rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
+  ("a reset one step off", "rnn/sequences.h", "At(rank, time + backward)", "At(rank, time)"),
+  ("a phase that starts early", "parallel.cc", "finished_ >= count * tasks_;", "finished_ + 1 >= count * tasks_;"),
+)  # fmt: skip
+
+
+def passes(copy: pathlib.Path) -> bool:
+  variables = {**os.environ, "CXXFLAGS": "-O1 -w"}
+  subprocess.run([sys.executable, copy / "build/native.py", "test"], env=variables, check=True)
+  try:
+    run = subprocess.run(
+      [copy / ".cache/kernels_test"], capture_output=True, text=True, timeout=120
+    )
+  except subprocess.TimeoutExpired:
+    print("  The tests hung.")
+    return False
+  print(" ", run.stdout.splitlines()[-1] if run.returncode >= 0 else "The tests crashed.")
+  return run.returncode == 0
+
+
+def main(names: list[str]) -> None:
+  survivors = []
+  with tempfile.TemporaryDirectory() as folder:
+    copy = pathlib.Path(folder)
+    for part in ("build", "jaxlib_ext", "tests/native"):
+      shutil.copytree(ROOT / part, copy / part)
+    print("no fault", flush=True)
+    if not passes(copy):
+      sys.exit("The tests fail without a fault.")
+    for name, file, right, wrong in FAULTS:
+      if names and name not in names:
+        continue
+      print(name, flush=True)
+      path = copy / "jaxlib_ext/cpu" / file
+      source = path.read_text()
+      if source.count(right) != 1:
+        sys.exit(f"{file}: expected {right!r} once, found it {source.count(right)} times")
+      path.write_text(source.replace(right, wrong))
+      survivors += [name] * passes(copy)
+      path.write_text(source)
+  sys.exit(f"These survived: {', '.join(survivors)}" if survivors else None)
+
+
+if __name__ == "__main__":
+  main(sys.argv[1:])

@@ -1,0 +1,164 @@
+// The attention kernels against plain loops, with all their options.
+#include <algorithm>
+#include <cmath>
+
+#include "jaxlib_ext/cpu/attention/operations.h"
+#include "tests/native/invocation.h"
+
+namespace jax_ext::testing {
+namespace {
+
+// The hash is part of the stored format: an exported program must go on dropping the same weights.
+bool Kept(const Array& seeds, int64_t b, int64_t head, uint32_t position, uint32_t key,
+          double rate) {
+  const auto mix = [](uint32_t word, uint32_t salt) {
+    word = ((word ^ word >> 16) * 0x21f0aaadu) ^ salt;
+    word = (word ^ word >> 15) * 0x735a2d97u;
+    return word ^ word >> 15;
+  };
+  const uint32_t first = seeds(b, head, 0), second = seeds(b, head, 1), stride = 0x9e3779b9;
+  const uint32_t start = mix(first + position * stride, second);
+  return mix(start + key * stride, mix(second + position * stride, first)) >=
+         std::floor(rate * 0x1p32);
+}
+
+Arrays Attend(const Invocation& call, const Arrays& operands) {
+  const auto number = [&](const char* name, auto fallback) {
+    const auto found = call.attributes.find(name);
+    return found == call.attributes.end() ? fallback : std::get<decltype(fallback)>(found->second);
+  };
+  const auto optional = [&](const char* name) {
+    return operands.count(name) ? &operands.at(name) : nullptr;
+  };
+  const auto each = [&](const char* name, int64_t b, int64_t fallback) -> int64_t {
+    return optional(name) ? operands.at(name)(b) : fallback;
+  };
+  const Array &query = operands.at("query"), &key = operands.at("key"),
+              &value = operands.at("value");
+  const Array *bias = optional("bias"), *mask = optional("mask"), *pages = optional("page_table");
+  const Array *slopes = optional("slopes"), *sinks = optional("sinks"),
+              *seeds = optional("dropout_seeds");
+  const Array *own_ids = optional("query_segments"), *key_ids = optional("key_segments");
+  const double scale = number("scale", 0.0) * number("gain", 1.0), cap = number("soft_cap", 0.0);
+  const double rate = number("dropout_rate", 0.0);
+  const int64_t page = number("page_size", int64_t{1}), far = 1 << 30;
+  const int64_t left = number("left_window", far), right = number("right_window", far);
+  const int64_t keys = pages ? pages->dims[1] * page : key.dims[1];
+
+  Array output = call.results.at("output"), log_sum_exp = call.results.at("log_sum_exp");
+  const int64_t queries = output.dims[1], heads = output.dims[2], width = output.dims[3];
+  for (int64_t row = 0; row < output.dims[0] * queries * heads; ++row) {
+    const int64_t b = row / heads / queries, t = row / heads % queries, n = row % heads;
+    const int64_t k = n / (heads / key.dims[2]), position = t + each("query_offsets", b, 0);
+    const int64_t end =
+        t < each("query_lengths", b, far) ? Min(keys, each("key_lengths", b, far)) : 0;
+    double total = sinks ? std::exp((*sinks)(b, n)) : 0;
+    for (int64_t s = Max(0, each("key_starts", b, 0)); s < end; ++s) {
+      const int64_t slot = pages ? (*pages)(b, s / page) * page + s % page : s;
+      if (slot < 0 || slot >= key.dims[1] || s < position - left || s > position + right) continue;
+      if ((mask && !(*mask)(b, n, t, s)) || (own_ids && (*own_ids)(b, t) != (*key_ids)(b, s)))
+        continue;
+      double logit = 0;
+      const int64_t q_at = query.Offset({b, t, n, 0}), k_at = key.Offset({b, slot, k, 0});
+      for (int64_t i = 0; i < key.dims[3]; ++i)
+        logit += scale * query.values[q_at + i] * key.values[k_at + i];
+      if (cap > 0) logit = cap * std::tanh(logit / cap);
+      if (bias) logit += (*bias)(b, n, t, s);
+      if (slopes) logit -= (*slopes)(b, n) * std::abs(position - s);
+      const double weight = std::exp(logit);
+      total += weight;
+      if (seeds && !Kept(*seeds, b, n, position, s, rate)) continue;
+      const int64_t v_at = value.Offset({b, slot, k, 0});
+      for (int64_t i = 0; i < width; ++i)
+        output.values[row * width + i] += weight / (1 - rate) * value.values[v_at + i];
+    }
+    for (int64_t i = 0; i < width && total > 0; ++i) output.values[row * width + i] /= total;
+    log_sum_exp.values[row] = std::log(total);
+  }
+  return {{"output", output}, {"log_sum_exp", log_sum_exp}};
+}
+
+const Test attention("attention", [](Random& random) {
+  const Training training = DrawAttention(random);
+  training.Check(random,
+                 [&](const Arrays& operands) { return Attend(training.forward, operands); });
+});
+
+}  // namespace
+
+Training DrawAttention(Random& random) {
+  const auto length = [&] { return random.Of({0, 1, 3, 7, 8, 9, 16, 17, 33, 63, 64, 65, 130}); };
+  const auto some_width = [&] { return random.Of({0, 1, 3, 4, 7, 8, 16, 17, 24, 40, 70}); };
+  const bool decodes = random.Chance(35), trains = random.Chance(decodes ? 20 : 70),
+             is_long = random.Chance(20);
+  const int64_t batch = random.Between(1, 2), key_heads = random.Of({1, 1, 2, decodes ? 19 : 3});
+  const int64_t heads = key_heads * random.Of({1, 1, 2, 3});
+  const int64_t queries = decodes ? random.Between(1, 2) : is_long && heads == 1 ? 300 : length();
+  const int64_t keys = is_long ? random.Of({257, 600}) : length(), width = some_width();
+  const int64_t value_width = random.Chance(30) ? some_width() : width;
+  const Type type =
+      random.Of({Type::kFloat32, Type::kFloat32, Type::kFloat64, Type::kBfloat16, Type::kFloat16});
+  const Type wide = type == Type::kFloat64 ? type : Type::kFloat32;
+
+  Training training{{AttentionForward}, AttentionBackward, {"output", "row_max", "row_sum"}};
+  Arrays &operands = training.forward.operands, &results = training.forward.results;
+  auto& attributes = training.forward.attributes;
+  const auto sometimes = [&] { return random.Chance(22); };
+  const auto or_one = [&](int64_t size) { return random.Chance(30) ? 1 : size; };
+  const auto integers = [&](const char* name, Dims dims, int64_t low, int64_t high) {
+    operands[name] = Array::Integers(random, Type::kInt32, dims, low, high);
+  };
+  int64_t slots = keys, seen = keys;
+  if (!trains && sometimes()) {
+    const int64_t page = random.Of({1, 5, 16, 64}), pages = CeilDiv(keys, page);
+    attributes["page_size"] = page, slots = page * (pages + 1), seen = page * pages;
+    integers("page_table", {batch, pages}, -1, pages + 1);
+  }
+  operands["query"] = Array::Uniform(random, type, {or_one(batch), queries, heads, width}, 2);
+  operands["key"] = Array::Uniform(random, type, {or_one(batch), slots, key_heads, width}, 2);
+  operands["value"] = Array::Uniform(random, type, {or_one(batch), slots, key_heads, value_width});
+  attributes["scale"] = 1 / std::sqrt(width + 1.0);
+  const auto pairs = [&] {
+    return Dims{or_one(batch), or_one(heads), or_one(queries), or_one(seen)};
+  };
+  if (sometimes()) operands["bias"] = Array::Uniform(random, type, pairs(), 2);
+  if (sometimes()) operands["mask"] = Array::Integers(random, Type::kBool, pairs(), 0, 1);
+  if (sometimes()) attributes["left_window"] = random.Of<int64_t>({0, 1, 20, 64});
+  if (random.Chance(40)) attributes["right_window"] = random.Of<int64_t>({0, 0, 1, 20});
+  if (sometimes()) integers("query_lengths", {batch}, -1, queries + 1);
+  if (sometimes()) integers("key_lengths", {batch}, -1, seen + 1);
+  if (sometimes()) integers("key_starts", {batch}, -1, seen / 2);
+  if (decodes || sometimes()) integers("query_offsets", {batch}, -3, seen + 3);
+  if (sometimes()) {
+    integers("query_segments", {batch, queries}, 0, 2);
+    integers("key_segments", {batch, seen}, 0, 2);
+    std::vector<double>& ids = operands["key_segments"].values;
+    if (random.Chance(50)) std::sort(ids.begin(), ids.end());
+  }
+  if (sometimes()) operands["slopes"] = Array::Uniform(random, wide, {1, heads}, 0.01);
+  if (sometimes()) operands["sinks"] = Array::Uniform(random, wide, {1, heads}, 3);
+  if (sometimes()) {
+    attributes["soft_cap"] = 1.5;
+  } else if (sometimes()) {
+    attributes["gain"] = 2.0;
+  }
+  if (sometimes()) {
+    operands["dropout_seeds"] =
+        Array::Integers(random, Type::kUint32, {batch, heads, 2}, 0, UINT32_MAX);
+    attributes["dropout_rate"] = 0.3;
+  }
+
+  const Dims rows{batch, queries, heads}, outputs{batch, queries, heads, value_width};
+  results = {{"output", {trains ? wide : type, outputs}}, {"log_sum_exp", {wide, rows}}};
+  if (!trains) return training;
+  results["row_max"] = results["row_sum"] = {wide, rows};
+  training.cotangents["d_output"] = Array::Uniform(random, type, outputs);
+  if (sometimes()) training.cotangents["d_log_sum_exp"] = Array::Uniform(random, wide, rows);
+  for (const std::string name : {"query", "key", "value", "bias"}) {
+    if (operands.count(name) && random.Chance(85))
+      training.gradients["d_" + name] = {wide, operands[name].dims};
+  }
+  return training;
+}
+
+}  // namespace jax_ext::testing

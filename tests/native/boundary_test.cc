@@ -1,0 +1,97 @@
+// Damaged calls and descriptors. Each is refused or served, and a sanitizer sees any stray access.
+#include <cmath>
+
+#include "jaxlib_ext/gpu/rnn_descriptor.h"
+#include "tests/native/invocation.h"
+
+namespace jax_ext::testing {
+namespace {
+
+template <class Map>
+auto& AnyOf(Random& random, Map& map) {
+  return *std::next(map.begin(), random.Between(0, map.size() - 1));
+}
+
+// Returns whether no valid call could look like the result.
+bool Damage(Random& random, Invocation& call) {
+  Arrays& side = call.results.empty() || random.Chance(60) ? call.operands : call.results;
+  auto& [name, array] = AnyOf(random, side);
+  Dims dims = array.dims;
+  switch (random.Between(0, 6)) {
+    case 0:
+      dims.insert(dims.begin() + random.Between(0, dims.size()), 2);
+      array = {array.type, dims};
+      return true;
+    case 1:
+      side["mystery"] = array;
+      return true;
+    case 2:
+      array.type = static_cast<Type>(random.Between(0, 6));
+      array = {array.type, dims};
+      return false;
+    case 3: {
+      int64_t& size = dims[random.Between(0, dims.size() - 1)];
+      size = random.Of<int64_t>({0, 1, Max(size - 1, 0), size + 1, 2 * size});
+      array = {array.type, dims};
+      return false;
+    }
+    case 4:
+      side.erase(std::string(name));
+      return false;
+    case 5:
+      for (double& value : array.values) {
+        const bool is_integer = array.type == Type::kInt32;
+        if (random.Chance(20))
+          value = is_integer ? random.Of({INT32_MIN, INT32_MAX}) : random.Of({NAN, INFINITY});
+      }
+      return false;
+    default:
+      using Attribute = decltype(call.attributes)::mapped_type;
+      AnyOf(random, call.attributes).second = random.Of<Attribute>(
+          {int64_t{-1}, int64_t{0}, int64_t{3}, int64_t{1} << 32, INT64_MAX, INT64_MIN, -1.0, 1.0,
+           1e300, double{NAN}, true, std::string("gru"), std::string()});
+      return false;
+  }
+}
+
+const Test damaged_calls("damaged_calls", [](Random& random) {
+  const Training training = random.Chance(50) ? DrawAttention(random) : DrawRecurrent(random);
+  const bool backward = !training.gradients.empty() && random.Chance(50);
+  const Invocation whole = backward ? training.Backward(training.forward.Run(1)) : training.forward;
+  for (int round = 0; round < 12; ++round) {
+    Invocation call = whole;
+    const bool invalid = Damage(random, call);
+    const xla::ffi::Error error = Guarded([&] { call.Run(2); });
+    Expect(error.success() ? !invalid : error.errc() == xla::ffi::ErrorCode::kInvalidArgument,
+           "an invalid call gave '" + error.message() + "'");
+  }
+});
+
+const Test damaged_descriptors("damaged_descriptors", [](Random& random) {
+  const std::string whole =
+      gpu::Pack({gpu::Cell::kLstm, gpu::Element::kFloat16, 2, 300, 70, 9, true, true, false});
+  int refused = 0;
+  constexpr int kRounds = 100;
+  for (int round = 0; round < kRounds; ++round) {
+    std::vector<char> bytes(whole.begin(), whole.end());
+    for (int left = random.Between(0, 3); left > 0; --left) {
+      bytes[random.Between(0, bytes.size() - 1)] =
+          random.Of<int64_t>({0, 1, 255, random.Between(0, 255)});
+    }
+    if (random.Chance(15)) bytes.resize(random.Between(0, 40));
+    bytes.shrink_to_fit();
+    const std::string_view given(bytes.data(), bytes.size());
+    gpu::RnnDescriptor descriptor;
+    try {
+      descriptor = gpu::Unpack(given);
+    } catch (const std::invalid_argument&) {
+      ++refused;
+      continue;
+    }
+    Expect(gpu::Pack(descriptor) == given, "an accepted descriptor packs to other bytes");
+  }
+  Expect(refused > 0 && refused < kRounds, "all the descriptors were accepted, or all refused");
+});
+
+}  // namespace
+}  // namespace jax_ext::testing

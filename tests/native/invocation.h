@@ -1,0 +1,62 @@
+// A call to one of the operations, made as XLA would make it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <variant>
+
+#include "jaxlib_ext/common/call.h"
+#include "tests/native/testing.h"
+
+namespace jax_ext::testing {
+
+using Dims = std::vector<int64_t>;
+
+// Its values are exactly those of its type, unless an oracle has moved them.
+struct Array {
+  Array() = default;
+  Array(Type type, Dims dims);
+  static Array Uniform(Random& random, Type type, Dims dims, double size = 1);
+  static Array Integers(Random& random, Type type, Dims dims, int64_t low, int64_t high);
+
+  // Axes of size 1 broadcast.
+  int64_t Offset(std::initializer_list<int64_t> index) const;
+  template <class... Index>
+  double operator()(Index... index) const {
+    return values[Offset({index...})];
+  }
+
+  Type type;
+  Dims dims;
+  std::vector<double> values;
+};
+using Arrays = std::map<std::string, Array>;
+
+struct Invocation {
+  // Gives the results. Each buffer is an allocation of its own, with no byte to spare.
+  Arrays Run(int threads) const;
+
+  void (*operation)(Call&, const Team&);
+  Arrays operands, results;
+  std::map<std::string, std::variant<int64_t, double, bool, std::string>> attributes;
+};
+
+// The outputs for some operands, worked out plainly.
+using Oracle = std::function<Arrays(const Arrays& operands)>;
+
+// A forward call, and the backward one that takes its operands, its results and `cotangents`.
+struct Training {
+  Invocation Backward(const Arrays& forward_results) const;
+  // On each instruction set: the outputs, the gradients, and that threads change no bit.
+  void Check(Random& random, const Oracle& oracle) const;
+
+  Invocation forward;
+  void (*backward)(Call&, const Team&);
+  std::vector<std::string> saved;  // The results that the backward call takes.
+  Arrays cotangents, gradients;
+};
+
+Training DrawAttention(Random& random);
+Training DrawRecurrent(Random& random);
+
+}  // namespace jax_ext::testing

@@ -1,0 +1,183 @@
+// The recurrent kernels against plain loops, for every cell.
+#include <cmath>
+
+#include "jaxlib_ext/cpu/rnn/operations.h"
+#include "tests/native/invocation.h"
+
+namespace jax_ext::testing {
+namespace {
+
+using Values = std::vector<double>;
+
+struct Model {
+  explicit Model(const Invocation& call)
+      : cell(std::get<std::string>(call.attributes.at("cell"))),
+        layers(std::get<int64_t>(call.attributes.at("layers"))),
+        units(std::get<int64_t>(call.attributes.at("units"))),
+        outputs(cell == "lstm_projected" ? std::get<int64_t>(call.attributes.at("projection"))
+                                         : units),
+        directions(1 + std::get<bool>(call.attributes.at("bidirectional"))),
+        rows(units * (cell[0] == 'l'   ? 4
+                      : cell[0] == 'g' ? 3
+                                       : 1)),
+        inputs(call.operands.at("x").dims[2]),
+        reverse(std::get<bool>(call.attributes.at("reverse"))),
+        biases(std::get<bool>(call.attributes.at("biases"))) {}
+
+  // Where the matrices of layer * directions + direction start.
+  int64_t Matrices(int64_t index) const {
+    if (index == 0) return 0;
+    const int64_t width = index <= directions ? inputs : directions * outputs;
+    return Matrices(index - 1) + rows * (width + outputs) +
+           (cell == "lstm_projected") * outputs * units;
+  }
+  int64_t Biases(int64_t index) const {
+    return Matrices(layers * directions) + biases * 2 * rows * index;
+  }
+
+  void Step(const Values& weights, int64_t index, const Values& x, Values& h, Values& c) const {
+    const auto product = [&](int64_t matrix, int64_t bias, int64_t count, const Values& vector) {
+      Values sums(count);
+      for (int64_t i = 0; i < count; ++i) {
+        sums[i] = biases && bias >= 0 ? weights[bias + i] : 0;
+        for (double element : vector) sums[i] += weights[matrix++] * element;
+      }
+      return sums;
+    };
+    const int64_t w_hh = Matrices(index) + rows * x.size(), b_hh = Biases(index) + rows;
+    const Values a = product(Matrices(index), Biases(index), rows, x);
+    Values b = product(w_hh, b_hh, rows, h), next(units);
+    const auto sum = [&](int gate, int64_t i) { return a[gate * units + i] + b[gate * units + i]; };
+    const auto open = [&](int gate, int64_t i) { return 1 / (1 + std::exp(-sum(gate, i))); };
+    for (int64_t i = 0; i < units; ++i) {
+      if (cell[0] == 'l') {
+        c[i] = open(1, i) * c[i] + open(0, i) * std::tanh(sum(2, i));
+        next[i] = open(3, i) * std::tanh(c[i]);
+      } else if (cell[0] == 'g') {
+        next[i] = open(0, i) * (cell == "gru" ? b[2 * units + i] : h[i]);
+      } else {
+        next[i] = cell == "elman_tanh" ? std::tanh(sum(0, i)) : std::fmax(sum(0, i), 0);
+      }
+    }
+    if (cell == "lstm_projected") next = product(w_hh + rows * outputs, -1, outputs, next);
+    if (cell == "gru_reset_before")
+      next = product(w_hh + 2 * units * units, b_hh + 2 * units, units, next);
+    for (int64_t i = 0; i < units && cell[0] == 'g'; ++i) {
+      next[i] = (1 - open(1, i)) * std::tanh(a[2 * units + i] + next[i]) + open(1, i) * h[i];
+    }
+    h = next;
+  }
+
+  const std::string cell;
+  const int64_t layers, units, outputs, directions, rows, inputs;
+  const bool reverse, biases;
+};
+
+Arrays Recur(const Invocation& call, const Arrays& operands) {
+  const Model model(call);
+  const Array& x = operands.at("x");
+  Arrays results = call.results;
+  results.erase("saved");
+  const auto row = [](const Array& array, int64_t i, int64_t j) {
+    const auto first = array.values.begin() + array.Offset({i, j, 0});
+    return Values(first, first + array.dims[2]);
+  };
+  const auto set_row = [&](const char* name, int64_t i, int64_t j, const Values& values) {
+    if (!results.count(name)) return;
+    Array& array = results[name];
+    std::copy(values.begin(), values.end(), array.values.begin() + array.Offset({i, j, 0}));
+  };
+  for (int64_t b = 0; b < x.dims[0]; ++b) {
+    const int64_t length =
+        operands.count("lengths") ? Clamp(operands.at("lengths")(b), 0, x.dims[1]) : x.dims[1];
+    std::vector<Values> below(length), above(length);
+    for (int64_t t = 0; t < length; ++t) below[t] = row(x, b, t);
+    for (int64_t index = 0; index < model.layers * model.directions; ++index) {
+      const bool backward = model.reverse != index % model.directions;
+      Values h = operands.count("h_0") ? row(operands.at("h_0"), index, b) : Values(model.outputs);
+      Values c = operands.count("c_0") ? row(operands.at("c_0"), index, b) : Values(model.units);
+      for (int64_t step = 0; step < length; ++step) {
+        const int64_t t = backward ? length - 1 - step : step;
+        if (operands.count("resets") && t + backward < length &&
+            operands.at("resets")(b, t + backward)) {
+          h = Values(h.size()), c = Values(c.size());
+        }
+        model.Step(operands.at("weights").values, index, below[t], h, c);
+        above[t].insert(above[t].end(), h.begin(), h.end());
+      }
+      set_row("h_n", index, b, h);
+      set_row("c_n", index, b, c);
+      if ((index + 1) % model.directions == 0)
+        below = std::exchange(above, std::vector<Values>(length));
+    }
+    for (int64_t t = 0; t < length; ++t) set_row("y", b, t, below[t]);
+  }
+  return results;
+}
+
+const Test recurrent("recurrent", [](Random& random) {
+  const Training training = DrawRecurrent(random);
+  training.Check(random, [&](const Arrays& operands) { return Recur(training.forward, operands); });
+});
+
+}  // namespace
+
+Training DrawRecurrent(Random& random) {
+  const auto [cell, planes] = random.Of<std::pair<std::string, int>>({{"lstm", 5},
+                                                                      {"lstm_projected", 6},
+                                                                      {"gru", 4},
+                                                                      {"gru_reset_before", 4},
+                                                                      {"elman_tanh", 1},
+                                                                      {"elman_relu", 1}});
+  const Type type =
+      random.Of({Type::kFloat32, Type::kFloat32, Type::kFloat64, Type::kBfloat16, Type::kFloat16});
+  const Type wide = type == Type::kFloat64 ? type : Type::kFloat32;
+  const bool is_wide = random.Chance(15);
+  const int64_t batch = is_wide ? random.Between(1, 3) : random.Of({0, 1, 2, 3, 5, 7, 13, 30});
+  const int64_t steps =
+      is_wide ? random.Of({1, 13}) : random.Of({0, 1, 2, 5, 9, batch < 7 ? 70 : 8});
+
+  Training training{{RnnForward}, RnnBackward, {"saved"}};
+  Arrays &operands = training.forward.operands, &results = training.forward.results;
+  training.forward.attributes = {
+      {"cell", cell},
+      {"layers", is_wide ? 1 : random.Between(1, 3)},
+      {"units",
+       is_wide ? random.Of<int64_t>({70, 200}) : random.Of<int64_t>({1, 3, 4, 8, 9, 16, 17, 33})},
+      {"projection", random.Of<int64_t>({1, 7, 17})},
+      {"bidirectional", random.Chance(40)},
+      {"reverse", random.Chance(30)},
+      {"biases", random.Chance(75)}};
+  operands["x"] = Array::Uniform(random, type, {batch, steps, random.Of({0, 1, 3, 16, 21})});
+  const Model model(training.forward);
+  const int64_t states = model.layers * model.directions;
+  operands["weights"] =
+      Array::Uniform(random, type, {model.Biases(states)}, 1 / std::sqrt(model.units + 8.0));
+  if (random.Chance(50))
+    operands["lengths"] = Array::Integers(random, Type::kInt32, {batch}, -1, steps + 1);
+  if (random.Chance(30))
+    operands["resets"] = Array::Integers(random, Type::kBool, {batch, steps}, 0, 1);
+  results["y"] = {type, {batch, steps, model.directions * model.outputs}};
+  for (const std::string state : {"h", "c"}) {
+    if (state == "c" && cell[0] != 'l') continue;
+    const Dims dims{states, batch, state == "h" ? model.outputs : model.units};
+    results[state + "_n"] = {type, dims};
+    if (random.Chance(70)) operands[state + "_0"] = Array::Uniform(random, type, dims);
+  }
+  if (random.Chance(30)) return training;
+
+  for (const auto& [name, result] : results) {
+    if (random.Chance(80))
+      training.cotangents["d_" + name] = Array::Uniform(random, type, result.dims);
+  }
+  for (const std::string name : {"x", "weights", "h_0", "c_0"}) {
+    if (operands.count(name) && random.Chance(85))
+      training.gradients["d_" + name] = {wide, operands[name].dims};
+  }
+  const int64_t records = model.layers * (planes * model.units + model.outputs);
+  results["saved"] = {
+      wide, {batch, steps, model.directions * (records + (model.layers - 1) * model.outputs)}};
+  return training;
+}
+
+}  // namespace jax_ext::testing
