@@ -9,7 +9,7 @@ import pathlib
 import tqdm
 
 SUITES = (
-  *("attention", "recurrent", "sweep", "bfloat16", "scaling", "overhead", "models"),
+  *("attention", "recurrent", "ceilings", "sweep", "bfloat16", "scaling", "overhead", "models"),
   *("options", "memory", "compilation", "activations", "accuracy"),
 )
 # ONNX Runtime has no such switch, and keeps the widest instructions that it finds.

@@ -16,32 +16,35 @@ from jaxlib_ext import _cpu
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _best_rate(work: Callable[[int], int]) -> float:
-  """The most that `work(core)` gets done in a second when every core runs it."""
-  rates = []
+def rates(work: Callable[[int], int]) -> list[float]:
+  """How much `work(core)` gets done in a second when every core runs it, in several tries."""
+  found = []
   with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
     for _ in range(15):
       start = time.perf_counter()
       done = sum(pool.map(work, range(CORES)))
-      rates.append(done / (time.perf_counter() - start))
-  return max(rates)
+      found.append(done / (time.perf_counter() - start))
+  return found
 
 
 @functools.cache
 def peak_flops() -> float:
-  return 2 * _best_rate(lambda _: _cpu.spin_multiply_adds(10_000_000))
+  return 2 * max(rates(lambda _: _cpu.spin_multiply_adds(10_000_000)))
 
 
-@functools.cache
-def read_bandwidth() -> float:
-  """Bytes a second, reading 1 GiB in order."""
-  parts = np.ones((CORES, 2**28 // CORES), np.int32)
+def read_rates(parts: np.ndarray) -> list[float]:
+  """Bytes a second, with each core reading its part in order."""
 
   def read(core: int) -> int:
     parts[core].max()
     return parts[core].nbytes
 
-  return _best_rate(read)
+  return rates(read)
+
+
+@functools.cache
+def read_bandwidth() -> float:
+  return max(read_rates(np.ones((CORES, 2**28 // CORES), np.int32)))
 
 
 def name() -> str:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import subprocess
+import sys
 from collections.abc import Iterator
 
 import tqdm
@@ -46,6 +48,21 @@ def _threads(shape: Shape, training: bool, rounds: int) -> str:
   return f"{seconds['one'] / seconds['all']:.2f}×"
 
 
+def _when_busy(shape: Shape, rounds: int) -> str:
+  """A fair share of the cores would double the time. Spinning on a lost core would do far worse."""
+  contenders = {"ours": _ours(shape, False)[0]}
+  idle = timing.race(contenders, rounds, None)["ours"]
+  others = [
+    subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(machine.CORES)
+  ]
+  try:
+    return f"{timing.race(contenders, rounds, None)['ours'] / idle:.1f}×"
+  finally:
+    for process in others:
+      process.kill()
+      process.wait()
+
+
 def _growth(shape: Shape, fields: tuple[str, ...], training: bool, rounds: int) -> str:
   grown = dataclasses.replace(shape, **{field: 10 * getattr(shape, field) for field in fields})
   (small, little), (large, much) = _ours(shape, training), _ours(grown, training)
@@ -60,6 +77,9 @@ def tables(rounds: int) -> Iterator[str]:
     for shape in tqdm.tqdm(shapes, "threads", leave=False, disable=None)
   ]
   yield report.markdown([f"{machine.CORES} threads over one", "forward", "training step"], lines)
+
+  lines = [[name, _when_busy(_NAMED[name], rounds)] for name in ("gpt2", "stream", "lm")]
+  yield report.markdown(["forward, beside a busy process on every core", "time over idle"], lines)
 
   causal = attention_peers.Shape("", 1, 512, 512, 4, 4, 64, causal=True)
   layer = recurrent_peers.Shape("", 16, 50, 128, 128, 1, 1)

@@ -3,17 +3,20 @@
 import jax
 import numpy as np
 
-from jax_ext import nn
+from jax_ext import nn, rnn
 from jaxlib_ext import _cpu
 
 x = np.random.default_rng(0).standard_normal((2, 70, 2, 16), np.float32)
+weights = rnn.LSTM(16, 8).init(jax.random.key(0))
 
 
 def gradient(implementation: str) -> jax.Array:
-  return jax.grad(lambda x: nn.dot_product_attention(x, x, x, implementation=implementation).sum())(
-    x
-  )
+  def loss(x: jax.Array) -> jax.Array:
+    attended = nn.dot_product_attention(x, x, x, implementation=implementation)
+    return rnn.LSTM(16, 8, implementation=implementation)(weights, attended.sum(2))[0].sum()
+
+  return jax.grad(loss)(x)
 
 
-np.testing.assert_allclose(gradient("cpu"), gradient("xla"), atol=1e-4, equal_nan=False)
+np.testing.assert_allclose(gradient("cpu"), gradient("xla"), atol=1e-5, equal_nan=False)
 print(f"jax {jax.__version__} ran {_cpu.__file__} on {_cpu.instruction_set()}")

@@ -14,15 +14,35 @@ FAULTS = (
   ("a missed rescale", "attention/forward.simd.cc", "state.softmax.rescale);", "nullptr);"),
   ("a merge without weights", "attention/decode.simd.cc", "i) * theirs", "i) + 0 * theirs"),
   ("a hidden NaN let through", "attention/staging.h", "(finite_ ? exact_ : cleaned_)", "exact_"),
-  ("unseen keys left unwritten", "attention/backward.simd.cc", "{held.end, pair_->end_key}", "{0, 0}"),
-  ("a chunk skipped too early", "attention/schedule.cc", "pair.end_key <= pair", "pair.end_key - 1 <= pair"),
-  ("a shared gradient's copy lost", "attention/schedule.cc", "(lanes_ > 1), tasks", "(lanes_ > 2), tasks"),
+  (
+    "unseen keys left unwritten",
+    "attention/backward.simd.cc",
+    "{held.end, pair_->end_key}",
+    "{0, 0}",
+  ),
+  (
+    "a chunk skipped too early",
+    "attention/schedule.cc",
+    "pair.end_key <= pair",
+    "pair.end_key - 1 <= pair",
+  ),
+  (
+    "a shared gradient's copy lost",
+    "attention/schedule.cc",
+    "(lanes_ > 1), tasks",
+    "(lanes_ > 2), tasks",
+  ),
   ("a dropped tail", "matmul/few_rows.simd.cc", "column == b.width", "b.width - column < 2"),
   ("a deep product overwritten", "matmul/panels.h", "first == 0 ? update : Update::kAdd", "update"),
   ("swapped gates", "rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
   ("a reset one step off", "rnn/sequences.h", "At(rank, time + backward)", "At(rank, time)"),
-  ("a phase that starts early", "parallel.cc", "finished_ >= count * tasks_;", "finished_ + 1 >= count * tasks_;"),
-)  # fmt: skip
+  (
+    "a phase that starts early",
+    "parallel.cc",
+    "finished_ >= count * tasks_;",
+    "finished_ + 1 >= count * tasks_;",
+  ),
+)
 
 
 def passes(copy: pathlib.Path) -> bool:

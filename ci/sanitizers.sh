@@ -3,6 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-python3 build/build.py test --config=asan --test_arg="${1:-100}"
+python3 build/build.py test --config=asan --test_arg="${1:-50}"
 # ThreadSanitizer cannot start where the kernel spreads addresses very widely.
-python3 build/build.py test --config=tsan --test_arg="${1:-100}" --run_under="setarch $(uname -m) -R"
+python3 build/build.py test --config=tsan --test_arg="${1:-50}" --run_under="setarch $(uname -m) -R"

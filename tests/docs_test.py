@@ -6,7 +6,7 @@ from tests import harness
 
 
 class DocsTest(harness.TestCase):
-  @parameterized.parameters("attention", "devices", "recurrent", "transformations")
+  @parameterized.parameters("attention", "devices", "moving", "recurrent", "transformations")
   def test_page(self, name):
     self.assert_page_runs(f"docs/{name}.md")
 

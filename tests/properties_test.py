@@ -97,9 +97,7 @@ class AccuracyTest(harness.TestCase):
       error, plain, once = np.mean(found, 0)
       self.assertLessEqual(error, 2 * plain + once, label)
     error, plain, once = np.concatenate(list(seen.values())).T
-    print(
-      f"{np.mean(error <= 2 * plain + once):.1%} of {len(error)} arrays keep the rule by themselves."
-    )
+    print(f"{np.mean(error <= 2 * plain + once):.1%} of {len(error)} arrays keep the rule alone.")
 
   def test_attention(self):
     self.assert_accurate(strategies.attention())

@@ -1,7 +1,7 @@
 """Hypothesis strategies for the CPU kernels' problems.
 
-A family is a function from a seed to a case. Its cases share their shapes and static options, and so
-one compiled program; their values, lengths, masks, offsets and segments differ.
+A family is a function from a seed to a case. Its cases share their shapes and static options, and
+so one compiled program; their values, lengths, masks, offsets and segments differ.
 """
 
 import dataclasses

@@ -24,7 +24,7 @@
 namespace jax_ext {
 namespace {
 
-constexpr int64_t kAlignment = 64;
+constexpr int64_t kAlignment = Arena::kAlignment;
 constexpr int64_t kMaxBytes = int64_t{1} << 56;
 
 int64_t CheckedProduct(int64_t a, int64_t b) {

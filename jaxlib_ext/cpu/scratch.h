@@ -15,10 +15,13 @@ void PrepareResult(void* memory, int64_t bytes);
 // Hands out consecutive, aligned arrays. One without memory only measures.
 class Arena {
  public:
+  static constexpr int64_t kAlignment = 64;
+
   explicit Arena(char* memory = nullptr) : memory_(memory) {}
 
   template <class T>
   [[gnu::always_inline]] T* Take(int64_t rows, int64_t columns = 1) {
+    static_assert(alignof(T) <= kAlignment);
     return static_cast<T*>(TakeBytes(rows, columns, sizeof(T)));
   }
   int64_t used() const { return used_; }

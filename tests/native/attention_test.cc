@@ -78,10 +78,58 @@ Arrays Attend(const Invocation& call, const Arrays& operands) {
   return {{"output", output}, {"log_sum_exp", log_sum_exp}};
 }
 
-const Test attention("attention", [](Random& random) {
-  const Training training = DrawAttention(random);
+void Check(Random& random, const Training& training) {
   training.Check(random,
                  [&](const Arrays& operands) { return Attend(training.forward, operands); });
+}
+
+// One head of width 2, with no options.
+Training Plain(Random& random, int64_t queries, int64_t keys) {
+  Training training{{AttentionForward}, AttentionBackward, {"output", "row_max", "row_sum"}};
+  for (const std::string name : {"query", "key", "value"}) {
+    const Dims dims{1, name == "query" ? queries : keys, 1, 2};
+    training.forward.operands[name] = Array::Uniform(random, Type::kFloat32, dims, 2);
+  }
+  training.forward.results = {{"output", {Type::kFloat32, {1, queries, 1, 2}}},
+                              {"log_sum_exp", {Type::kFloat32, {1, queries, 1}}}};
+  training.forward.attributes["scale"] = 1.0;
+  return training;
+}
+
+void AddGradients(Random& random, Training& training) {
+  Arrays& results = training.forward.results;
+  results["row_max"] = results["row_sum"] = results["log_sum_exp"];
+  training.cotangents["d_output"] = Array::Uniform(random, Type::kFloat32, results["output"].dims);
+  for (const std::string name : {"query", "key", "value"}) {
+    training.gradients["d_" + name] = {Type::kFloat32, training.forward.operands[name].dims};
+  }
+}
+
+const Test attention("attention", [](Random& random) { Check(random, DrawAttention(random)); });
+
+const Test split_keys("keys_split_between_tasks", [](Random& random) {
+  Check(random, Plain(random, 1, random.Between(512, 2000)));
+});
+
+const Test chunks("windows_that_just_reach_a_chunk", [](Random& random) {
+  Training training = Plain(random, 260, 260);
+  training.forward.attributes["left_window"] = random.Between(0, 2);
+  training.forward.attributes["right_window"] = random.Between(0, 2);
+  AddGradients(random, training);
+  Check(random, training);
+});
+
+const Test hidden("hidden_nan", [](Random& random) {
+  const int64_t keys = random.Between(1, 100);
+  Training training = Plain(random, random.Of({1, 2, 20}), keys);
+  Arrays& operands = training.forward.operands;
+  operands["mask"] = Array::Integers(random, Type::kBool, {1, 1, 1, keys}, 0, 1);
+  for (int64_t key = 0; key < keys; ++key) {
+    if (operands["mask"].values[key]) continue;
+    operands[random.Of({"key", "value"})].values[2 * key] = random.Of({NAN, INFINITY});
+  }
+  if (random.Chance(50)) AddGradients(random, training);
+  Check(random, training);
 });
 
 }  // namespace

@@ -135,7 +135,7 @@ Training DrawRecurrent(Random& random) {
   const bool is_wide = random.Chance(15);
   const int64_t batch = is_wide ? random.Between(1, 3) : random.Of({0, 1, 2, 3, 5, 7, 13, 30});
   const int64_t steps =
-      is_wide ? random.Of({1, 13}) : random.Of({0, 1, 2, 5, 9, batch < 7 ? 70 : 8});
+      is_wide ? random.Of({1, 13, 13}) : random.Of({0, 1, 2, 5, 9, batch < 7 ? 70 : 8});
 
   Training training{{RnnForward}, RnnBackward, {"saved"}};
   Arrays &operands = training.forward.operands, &results = training.forward.results;
@@ -148,11 +148,13 @@ Training DrawRecurrent(Random& random) {
       {"bidirectional", random.Chance(40)},
       {"reverse", random.Chance(30)},
       {"biases", random.Chance(75)}};
-  operands["x"] = Array::Uniform(random, type, {batch, steps, random.Of({0, 1, 3, 16, 21})});
+  operands["x"] = Array::Uniform(
+      random, type,
+      {batch, steps, is_wide && random.Chance(50) ? 800 : random.Of({0, 1, 3, 16, 21})});
   const Model model(training.forward);
   const int64_t states = model.layers * model.directions;
-  operands["weights"] =
-      Array::Uniform(random, type, {model.Biases(states)}, 1 / std::sqrt(model.units + 8.0));
+  operands["weights"] = Array::Uniform(random, type, {model.Biases(states)},
+                                       1 / std::sqrt(model.units + model.inputs + 8.0));
   if (random.Chance(50))
     operands["lengths"] = Array::Integers(random, Type::kInt32, {batch}, -1, steps + 1);
   if (random.Chance(30))

@@ -109,8 +109,9 @@ class Forward {
 
  private:
   // The rows of a task's chunk that have yet to be used.
-  struct alignas(128) Cursor {
+  struct Cursor {
     Range rows;
+    char apart[128];  // Each is written by a different thread.
   };
 
   // Without parts, a worker takes a task from start to finish.

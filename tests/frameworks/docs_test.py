@@ -1,0 +1,14 @@
+"""The code on the manual's page about frameworks runs."""
+
+from absl.testing import absltest
+
+from tests import harness
+
+
+class DocsTest(harness.TestCase):
+  def test_page(self):
+    self.assert_page_runs("docs/frameworks.md")
+
+
+if __name__ == "__main__":
+  absltest.main()
