@@ -13,16 +13,23 @@ import numpy as np
 
 from jaxlib_ext import _cpu
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_ALLOWED = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+CORES = len(_ALLOWED) or os.cpu_count() or 1
 
 
 def rates(work: Callable[[int], int]) -> list[float]:
   """How much `work(core)` gets done in a second when every core runs it, in several tries."""
   found = []
+
+  def pinned(core: int) -> int:
+    if _ALLOWED:  # Left to itself, Linux may keep all these short bursts on one core.
+      os.sched_setaffinity(0, [_ALLOWED[core]])
+    return work(core)
+
   with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
-    for _ in range(15):
+    for _ in range(30):
       start = time.perf_counter()
-      done = sum(pool.map(work, range(CORES)))
+      done = sum(pool.map(pinned, range(CORES)))
       found.append(done / (time.perf_counter() - start))
   return found
 
