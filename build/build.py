@@ -25,6 +25,7 @@ SPECIAL_TARGETS = {
   "--config=asan": NATIVE_TEST,
   "--config=tsan": NATIVE_TEST,
 }
+EXTRAS = {"--config=cuda": ["cuda"], "--config=nvidia": ["cuda", "test-cuda"]}
 
 
 def setup(extras: list[str]) -> None:
@@ -50,8 +51,7 @@ def thorough(options: list[str]) -> None:
 
 
 def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str) -> None:
-  needs_cuda = {"--config=cuda", "--config=nvidia"} & set(options)
-  environment.prepare("test", *["cuda"] * bool(needs_cuda))
+  environment.prepare("test", *(extra for option in options for extra in EXTRAS.get(option, ())))
   if bazel := tools.find_bazel():
     settings = [f"--test_env={name}={value}" for name, value in variables.items()]
     targets = [f"//tests:{suite.stem}" for suite in suites]

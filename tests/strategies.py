@@ -66,7 +66,9 @@ class AttentionFamily:
 def attention(draw, types=TYPES, always=(), never=()):
   key_heads, widths = draw(st.sampled_from([1, 2, 3])), near(4, 8, 16, 32, 64)
   queries = draw(st.integers(1, 4) | near(8, 16, 32, 64, 128))
-  keys, width = draw(near(8, 16, 64, 128, 256, 512)), draw(widths)
+  dtype, width = draw(types), draw(widths)
+  # The oracle for float64 works in a type that BLAS lacks, and is slow.
+  keys = draw(near(8, 16, 64, 128) if dtype == np.float64 else near(8, 16, 64, 128, 256, 512))
   heads = key_heads * draw(st.sampled_from([1, 2, 3, 4]))
   sizes = (
     draw(st.integers(1, 3)),
@@ -100,7 +102,7 @@ def attention(draw, types=TYPES, always=(), never=()):
   chosen |= set(always)
   return AttentionFamily(
     sizes,
-    draw(types),
+    dtype,
     {name: draw(values) for name, values in static.items() if name in chosen},
     chosen - static.keys(),
     draw(st.tuples(*[st.booleans()] * 4)),

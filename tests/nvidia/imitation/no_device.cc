@@ -1,7 +1,8 @@
 // Lets the real cuDNN check our calls with no GPU. The linker's --wrap sends these functions here.
 //
-// A zero-filled handle is unsupported, but is enough for every check of arguments. A call that gets
-// beyond those fails when it first needs the CUDA runtime.
+// A made-up handle is unsupported, which is why pyproject.toml pins cuDNN for these tests. It is
+// enough for every check of arguments, and a call that gets beyond those fails when it first needs
+// CUDA.
 #include <cudnn.h>
 
 #include "tests/nvidia/imitation/state.h"
@@ -19,7 +20,9 @@ cudnnStatus_t Accepted(const char* what, cudnnStatus_t status) {
 extern "C" {
 
 cudnnStatus_t __wrap_cudnnCreate(cudnnHandle_t* handle) {
-  *handle = reinterpret_cast<cudnnHandle_t>(new char[1 << 20]());
+  int32_t* words = new int32_t[1 << 18]();
+  words[7] = 132;  // It divides its work by this, before it finds that there is no device.
+  *handle = reinterpret_cast<cudnnHandle_t>(words);
   return CUDNN_STATUS_SUCCESS;
 }
 
