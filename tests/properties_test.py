@@ -61,24 +61,6 @@ def errors(actual, plain, exact):
   return np.float64([*largest, rounding(actual.dtype) * size]) / float(max(size, 1))
 
 
-def rounding_of_row_sums(case, exact, dtype):
-  """How far one rounding of each row's sum of output * cotangent moves the gradients that cancel.
-
-  The fused backward pass subtracts that sum from every weight's gradient. Plain attention forms it
-  from those very gradients, so that their errors cancel where a row is summed.
-  """
-  if not (names := {"bias", "alibi_slopes", "sinks"} & case.arrays.keys()):
-    return {}
-  d_output, shifted = case.cotangents[0], dataclasses.replace(case)
-  sums = np.abs(np.float64(exact["training"][0]) * np.float64(d_output)).sum(-1)
-  shifted.cotangents = np.zeros(d_output.shape), sums * rounding(dtype)
-  shifted.dropout_factors = case.dropout_factors
-  moved, sizes = shifted.expected()["gradients"], exact["gradients"]
-  return {
-    name: float(np.abs(moved[name]).max() / np.abs(sizes[name]).max(initial=1)) for name in names
-  }
-
-
 class AccuracyTest(harness.TestCase):
   """The rule: our error is at most twice the plain implementation's, plus one rounding.
 
@@ -101,11 +83,9 @@ class AccuracyTest(harness.TestCase):
       for seed in range(first_seed, first_seed + FAMILY):
         case = family(seed)
         answers = case.expected(narrow), case.expected(wide)
-        cancelling = rounding_of_row_sums(case, answers[1], narrow)
         for name in _cpu.supported_instruction_sets():
           ours = on((name, THREADS[seed % len(THREADS)]), run, case)
           for path, found in jax.tree.leaves_with_path(jax.tree.map(errors, ours, *answers)):
-            found[2] += cancelling.get(getattr(path[-1], "key", None), 0)
             own[name, jax.tree_util.keystr(path)].append(found)
             seen[name, path[0].key, np.dtype(family.dtype).name].append(found)
       for label, found in own.items():
