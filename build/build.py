@@ -54,11 +54,8 @@ def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str
   environment.prepare("test", *(extra for option in options for extra in EXTRAS.get(option, ())))
   if bazel := tools.find_bazel():
     settings = [f"--test_env={name}={value}" for name, value in variables.items()]
-    targets = [f"//tests:{suite.stem}" for suite in suites]
-    targets += [NATIVE_TEST]
-    targets = [
-      SPECIAL_TARGETS[option] for option in options if option in SPECIAL_TARGETS
-    ] or targets
+    special = [SPECIAL_TARGETS[option] for option in options if option in SPECIAL_TARGETS]
+    targets = special or [NATIVE_TEST, *(f"//tests:{suite.stem}" for suite in suites)]
     run(*bazel, "test", *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
     return
   print("Bazel is not available for this machine: running the same suites with pytest.")

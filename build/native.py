@@ -68,8 +68,9 @@ def _describe(name: str) -> tuple[list[Job], list[str]]:
   jobs: list[Job] = [(x, []) for x in _sources("common/*.cc") + _sources("gpu/rnn_descriptor.cc")]
   if name in ("cpu", "test"):
     jobs += [(source, []) for source in _sources("cpu/**/*.cc") if ".simd." not in source.name]
+    architectures = "any", _architecture()
     for isa, description in FLAGS["INSTRUCTION_SETS"].items():
-      if description["architecture"] in ("any", _architecture()):
+      if description["architecture"] in architectures:
         jobs += [(source, FLAGS["simd_flags"](isa)) for source in _sources("cpu/**/*.simd.cc")]
     if name == "test":
       jobs = [job for job in jobs if job[0].name != "module.cc"]
