@@ -3,15 +3,14 @@
 It needs an NVIDIA GPU. A peer that is not installed, or that fails, is reported and left out.
 """
 
-import dataclasses
 import functools
 import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import rnn as jax_rnn
 
 from benchmarks import report, timing
@@ -19,6 +18,7 @@ from benchmarks.timing import OURS, Contender
 from jax_ext import nn, rnn
 
 ROUNDS = 3
+QUEUED = 10  # Calls before each wait, as in a real loop. Waking the host can outlast a call.
 # Batch, length, heads, key heads, width, and whether it is causal.
 ATTENTION = {
   "bert": (32, 512, 12, 12, 64, False),
@@ -39,36 +39,43 @@ def _in_jax(function: Callable[..., Any], arrays: list[Any], training: bool) -> 
     output, pullback = jax.vjp(function, *arrays)
     return output, pullback(output)
 
-  run = timing.jitted(step if training else function, *arrays).run
-  return Contender(run, lambda results: [jax.tree.leaves(results)[0].astype(jnp.float32)])
+  compiled = jax.jit(step if training else function)
+
+  def run() -> Any:
+    for _ in range(QUEUED):
+      results = compiled(*arrays)
+    return jax.block_until_ready(results)
+
+  return Contender(run, lambda results: [jax.tree.leaves(results)[0][-1, -512:]])
 
 
 def _in_torch(function: Callable[[], Any], varied: list[Any], training: bool) -> Contender:
   torch = importlib.import_module("torch")
 
   def run() -> Any:
-    with torch.set_grad_enabled(training):
-      output = function()
-    if training:
-      torch.autograd.grad(output, varied, output)
-    if output.is_cuda:
-      torch.cuda.synchronize()
+    for _ in range(QUEUED):
+      with torch.set_grad_enabled(training):
+        output = function()
+      if training:
+        torch.autograd.grad(output, varied, output)
+    torch.cuda.synchronize()
     return output
 
-  return Contender(run, lambda output: [output.detach().float().cpu()])
+  return Contender(run, lambda output: [output[-1, -512:].detach().float().cpu()])
 
 
-def _tensor(array: Any, device: str) -> Any:
-  torch = importlib.import_module("torch")
-  dtype = getattr(torch, str(array.dtype))
-  return torch.tensor(np.asarray(array, np.float32), dtype=dtype, device=device).requires_grad_()
+def _normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+  return jax.random.normal(jax.random.key(seed), shape)
 
 
-def attention_ways(sizes: tuple[Any, ...], training: bool, device: str = "cuda") -> Ways:
+def _tensor(array: jax.Array) -> Any:
+  return importlib.import_module("torch").from_dlpack(array).clone().requires_grad_()
+
+
+def attention_ways(sizes: tuple[Any, ...], training: bool) -> Ways:
   batch, length, heads, key_heads, width, causal = sizes
-  random = np.random.default_rng(0)
   shapes = [(batch, length, count, width) for count in (heads, key_heads, key_heads)]
-  arrays = [random.standard_normal(shape, np.float32).astype(jnp.bfloat16) for shape in shapes]
+  arrays = [_normal(seed, shape).astype(jnp.bfloat16) for seed, shape in enumerate(shapes)]
 
   def in_jax(module: Any, implementation: str | None) -> Contender:
     options = {"is_causal": causal, "implementation": implementation}
@@ -76,25 +83,25 @@ def attention_ways(sizes: tuple[Any, ...], training: bool, device: str = "cuda")
 
   def in_torch() -> Contender:
     attend = importlib.import_module("torch").nn.functional.scaled_dot_product_attention
-    tensors = [_tensor(array.swapaxes(1, 2), device) for array in arrays]
+    tensors = [_tensor(array.swapaxes(1, 2)) for array in arrays]
     options = {"is_causal": causal, "enable_gqa": heads != key_heads}
     return _in_torch(lambda: attend(*tensors, **options).transpose(1, 2), tensors, training)
 
   return {
-    OURS: lambda: in_jax(nn, "cudnn"),
+    OURS: lambda: in_jax(nn, None),
     "jax.nn, cuDNN": lambda: in_jax(jax.nn, "cudnn"),
     "PyTorch": in_torch,
   }
 
 
-def recurrent_ways(cell: str, sizes: tuple[Any, ...], training: bool, device: str = "cuda") -> Ways:
+def recurrent_ways(cell: str, sizes: tuple[Any, ...], training: bool) -> Ways:
   batch, steps, *widths, bidirectional = sizes
   layer = getattr(rnn, cell)(*widths, bidirectional=bidirectional)
-  x = np.random.default_rng(0).standard_normal((batch, steps, widths[0]), np.float32)
+  x = _normal(0, (batch, steps, widths[0]))
   arrays = [layer.init(jax.random.key(0)), x]
 
   def ours(weights: Any, x: Any) -> Any:
-    return dataclasses.replace(layer, implementation="cudnn")(weights, x)[0]
+    return layer(weights, x)[0]
 
   def in_jax(weights: Any, x: Any) -> Any:
     state = jnp.zeros((widths[2] * (1 + bidirectional), batch, widths[1]))
@@ -106,8 +113,8 @@ def recurrent_ways(cell: str, sizes: tuple[Any, ...], training: bool, device: st
     module = getattr(torch.nn, cell)(*widths, bidirectional=bidirectional, batch_first=True)
     parts = getattr(rnn, f"unpack_{cell.lower()}_weights")(arrays[0], *widths, bidirectional)
     for position, parameter in enumerate(module.parameters()):
-      parameter.data = _tensor(parts[position % 4][position // 4], "cpu")
-    module, tensor = module.to(device).train(training), _tensor(x, device)
+      parameter.data = _tensor(parts[position % 4][position // 4])
+    module, tensor = module.cuda().train(training), _tensor(x)
     return _in_torch(lambda: module(tensor)[0], [tensor, *module.parameters()], training)
 
   ways: Ways = {OURS: lambda: _in_jax(ours, arrays, training), "PyTorch": in_torch}
@@ -128,10 +135,12 @@ def measure(name: str, ways: Ways) -> report.Row:
         raise
       print(f"{name}: {way} is left out: {str(error)[:200]}", flush=True)
   # Everyone runs in bfloat16 or TF32.
-  return report.Row(name, timing.race(contenders, ROUNDS, tolerance=2**-5))
+  seconds = timing.race(contenders, ROUNDS, tolerance=2**-5)
+  return report.Row(name, {way: each / QUEUED for way, each in seconds.items()})
 
 
 def main() -> None:
+  warnings.filterwarnings("error", "jax_ext is running plain JAX")
   print(f"{jax.devices('cuda')[0].device_kind}, jax {jax.__version__}.\n", flush=True)
   for stage, training in (("forward", False), ("training step", True)):
     rows = [measure(name, attention_ways(sizes, training)) for name, sizes in ATTENTION.items()]

@@ -13,7 +13,8 @@ from absl.testing import absltest, parameterized
 
 import jax_ext
 from jax_ext import nn, rnn
-from jax_ext._src import vendor
+from jax_ext._src import compat, vendor
+from jax_ext._src.attention import cudnn
 from jax_ext._src.recurrent.layers import layout_of
 from jax_ext._src.recurrent.miopen import Miopen
 from tests import harness
@@ -28,6 +29,10 @@ def lowered(function, shapes, platform):
 
 def custom_calls(text):
   return set(re.findall(r'custom_call @"?([\w$]+)', text))
+
+
+def usual_precision():
+  return jax.default_matmul_precision(None)
 
 
 def half(*shape):
@@ -45,19 +50,20 @@ class LoweringTest(harness.TestCase):
     self.assertEqual(custom_calls(training), set(program.targets[implementation]))
     self.assertNotRegex(training, r"stablehlo\.(exponential|tanh|while)")
 
-  @parameterized.parameters(harness.sample(itertools.product(PROGRAMS, PLATFORMS.values()), 5))
-  def test_the_default_is_portable(self, name, platform):
+  @parameterized.parameters(harness.sample(itertools.product(PROGRAMS, ("rocm", "tpu")), 5))
+  def test_the_default_is_portable_until_a_kernel_has_run(self, name, platform):
     program = PROGRAMS[name]
     self.assertEmpty(custom_calls(lowered(program.training_step(None), program.shapes, platform)))
 
-  @parameterized.parameters(*vendor.PASSED_ON_HARDWARE)
-  def test_the_table_makes_a_kernel_the_default(self, kind, implementation):
+  @parameterized.product(entry=list(vendor.PASSED_ON_HARDWARE), passed=(False, True))
+  def test_the_table_makes_a_kernel_the_default(self, entry, passed):
+    kind, implementation = entry
     program = PROGRAMS["causal" if kind == "attention" else "lstm"]
     self.addCleanup(jax.clear_caches)
     jax.clear_caches()
-    with mock.patch.dict(vendor.PASSED_ON_HARDWARE, {(kind, implementation): True}):
+    with mock.patch.dict(vendor.PASSED_ON_HARDWARE, {entry: passed}), usual_precision():
       text = lowered(program.training_step(None), program.shapes, PLATFORMS[implementation])
-    self.assertEqual(custom_calls(text), set(program.targets[implementation]))
+    self.assertEqual(custom_calls(text), set(program.targets[implementation] * passed))
 
   def test_shared_keys_are_not_copied(self):
     program = PROGRAMS["shared_keys"]
@@ -73,6 +79,57 @@ class LoweringTest(harness.TestCase):
       gradient, platforms=["cuda"], disabled_checks=jax_ext.export_checks()
     )
     self.assertIn("cudnn_rnn_backward", export(jnp.zeros(layer.num_params), x).mlir_module())
+
+
+class CudnnByDefaultTest(harness.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(usual_precision())
+
+  @parameterized.parameters(harness.sample(PROGRAMS, 3))
+  def test_it_is_the_default(self, name):
+    program = PROGRAMS[name]
+    text = lowered(program.training_step(None), program.shapes, "cuda")
+    self.assertEqual(custom_calls(text), set(program.targets["cudnn"]))
+
+  @parameterized.parameters("causal", "lstm")
+  def test_an_exported_program_stays_portable(self, name):
+    program = PROGRAMS[name]
+    export = jax.export.export(jax.jit(program.training_step(None)), platforms=["cuda"])
+    self.assertEmpty(custom_calls(export(*program.shapes).mlir_module()))
+
+  @parameterized.parameters(
+    (64, "highest", {}, "precision in force forbids"),
+    (64, None, {"bias": np.zeros(64, np.float32)}, "round the bias to bfloat16"),
+    (2**15, None, {"local_window_size": (9, 9)}, "larger than the inputs"),
+  )
+  def test_attention_keeps_its_digits_and_its_linear_memory(self, length, precision, options, why):
+    x, attend = half(1, length, 2, 8), functools.partial(nn.dot_product_attention, **options)
+    with jax.default_matmul_precision(precision):
+      (call,) = jax_ext.explain(attend, x, x, x, platform="cuda").calls
+    self.assertIn(call.backend, ("blockwise", "xla"))
+    self.assertRegex(call.declined["cudnn"], f"{why}.*only when named")
+
+  def test_a_faulty_release_is_avoided(self):
+    x = half(1, 64, 2, 8)
+    for version, backend in ((91400, "xla"), (91900, "cudnn")):
+      with (
+        mock.patch.multiple(cudnn, default_platform=lambda: "cuda", _compute_capability=lambda: 9),
+        mock.patch.object(compat, "cudnn_version", return_value=version),
+      ):
+        report = jax_ext.explain(nn.dot_product_attention, x, x, x, platform="cuda")
+      self.assertEqual(report.calls[0].backend, backend)
+
+  def test_16_bit_states_are_not_rounded_at_every_step(self):
+    layer = rnn.GRU(3, 5)
+    text = lowered(layer, (half(layer.num_params), half(2, 40, 3)), "cuda")
+    (call,) = (line for line in text.splitlines() if "cudnn_rnn_forward" in line)
+    self.assertNotIn("bf16", call)
+
+  def test_an_ensemble_is_not_a_loop(self):
+    layer = rnn.GRU(3, 5)
+    shapes = half(7, layer.num_params), half(2, 40, 3)
+    self.assertEmpty(custom_calls(lowered(jax.vmap(layer, (0, None)), shapes, "cuda")))
 
 
 class DescriptorTest(harness.TestCase):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental.pallas import tpu
 
 from jax_ext import nn
+from jax_ext._src.attention.operation import Attention
 from tests import attention_cases, attention_contract, fmha_imitation, harness
 from tests.attention_cases import sized
 from tests.attention_contract import AttentionTestCase
@@ -321,6 +323,18 @@ if harness.DEVICE in ("cpu", "cuda"):
       super().setUp()
       if harness.DEVICE == "cpu":
         fmha_imitation.serve_cudnn_on_the_cpu(self)
+
+    @parameterized.parameters(harness.sample(range(8), 8))
+    def test_it_serves_a_call_that_names_nothing(self, seed):
+      case = attention_cases.drawn(seed, self.dtype, (8, 64))
+      for name in ("dropout_rate", "alibi_slopes", "logits_soft_cap", "sinks", "bias"):
+        case.arrays.pop(name, None), case.options.pop(name, None)
+      self.addCleanup(jax.clear_caches)
+      only_cudnn = [each for each in Attention.backends if each.name == "cudnn"]
+      self.enter_context(mock.patch.object(Attention, "backends", only_cudnn))
+      self.enter_context(mock.patch.object(Attention, "reference", side_effect=AssertionError))
+      with jax.default_matmul_precision(None):
+        self.check(case, None, tolerance=self.tolerance(self.dtype))
 
 
 if harness.DEVICE in ("cpu", "tpu"):

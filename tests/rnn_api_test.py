@@ -152,12 +152,12 @@ class LongFormTest(harness.TestCase):
     with self.assertRaisesRegex(TypeError, r"^state: expected a pair"):
       rnn.LSTM(3, 5)(zeros(200), zeros(2, 4, 3), zeros(2, 1, 2, 5))
 
+  @absltest.skipUnless(harness.DEVICE == "cpu", "Elsewhere the work space is in XLA's buffers.")
   def test_inference_keeps_nothing(self):
     layer = rnn.LSTM(512, 256, bidirectional=True)
     shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((layer.num_params,), (256, 500, 512))]
     compiled = jax.jit(layer).lower(*shapes).compile()
-    if harness.DEVICE == "cpu":
-      self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**20)
+    self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**20)
 
 
 def leaky_sum(decay, state, x):

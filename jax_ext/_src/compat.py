@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import config, dispatch
+from jax._src import config, dispatch, lib
 from jax._src.nn import initializers
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
@@ -28,11 +28,19 @@ def register_pruning(primitive: core.Primitive, rule: Callable[[list[bool], Any]
   partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
+def is_export(context: mlir.LoweringRuleContext) -> bool:
+  return context.module_context.lowering_parameters.for_export
+
+
 def compiler_will_partition(context: mlir.LoweringRuleContext) -> bool:
   """Whether XLA will split this program over several devices, in this process."""
-  module = context.module_context
-  devices = getattr(module.axis_context, "device_assignment", None)
-  return devices is not None and len(devices) > 1 and not module.lowering_parameters.for_export
+  devices = getattr(context.module_context.axis_context, "device_assignment", None)
+  return devices is not None and len(devices) > 1 and not is_export(context)
+
+
+def cudnn_version() -> int | None:
+  """Of the library that XLA uses, as 91900 for 9.19.0, or None without JAX's CUDA plugin."""
+  return lib.cuda_versions.cudnn_get_version() if lib.cuda_versions else None
 
 
 def pallas_is_interpreted() -> bool:

@@ -289,10 +289,10 @@ def _lower(
   call: Call,
 ) -> Any:
   types = call.named(context.avals_in)
-  backend = choose_backend(call.operation, call.example(types), platform)
-  if backend and not backend.takes_empty_arrays and any(0 in x.shape for x in types.values()):
-    backend = None
   name_axes, shapes = call.axis_names(types), _result_shapes(primitive, call, types)
+  backend = choose_backend(call.operation, call.example(types), platform, compat.is_export(context))
+  if backend and backend.leaves_to_reference(call.operation, {**types, **shapes}):
+    backend = None
   explicit = partitioning.is_explicitly_split(context.avals_in)
 
   def on_shard(arrays: Arrays) -> Arrays:

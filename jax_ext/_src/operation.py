@@ -97,7 +97,8 @@ class Backend(abc.ABC):
   platform: str | None = None  # The only one that it runs on.
   types: tuple[str, ...] = ()  # The only floating types that it takes.
   is_opaque = False  # Whether it makes calls that XLA cannot split between devices by itself.
-  takes_empty_arrays = True  # If not, the reference runs in its place.
+  # Whether an exported program may hold it unasked. Such a program may run on any machine.
+  is_portable = True
 
   @abc.abstractmethod
   def scratch_bytes(self, operation: Any, operands: Shapes, backward: bool) -> int:
@@ -115,6 +116,10 @@ class Backend(abc.ABC):
     if platform is not None and not self.runs_on(platform):
       return f"it runs on {self.platform}, and this program is for {platform}"
     return self.why_unsupported(operation, operands)
+
+  def leaves_to_reference(self, operation: Any, shapes: Shapes) -> bool:
+    """Whether plain JAX runs in its place, for a pass with these arrays and results."""
+    return False
 
   def why_not_type(self, name: str, dtype: Any) -> str | None:
     if str(dtype) in self.types:
@@ -191,7 +196,9 @@ def default_platform() -> str:
   return "rocm" if "rocm" in backend.platform_version.lower() else "cuda"
 
 
-def choose_backend(operation: Operation, operands: Shapes, platform: str | None) -> Backend | None:
+def choose_backend(
+  operation: Operation, operands: Shapes, platform: str | None, exporting: bool = False
+) -> Backend | None:
   """The back end that serves a problem on a platform. None stands for the reference."""
   backends = {backend.name: backend for backend in operation.backends}
   named = operation.implementation
@@ -203,7 +210,7 @@ def choose_backend(operation: Operation, operands: Shapes, platform: str | None)
       raise ValueError(f"implementation={named!r} cannot serve this call: {reason}")
     return backend
   for backend in backends.values():
-    if backend.why_not(operation, operands, platform):
+    if (exporting and not backend.is_portable) or backend.why_not(operation, operands, platform):
       continue
     if not (missing := backend.why_not_installed()):
       return backend

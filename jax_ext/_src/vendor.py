@@ -10,16 +10,16 @@ from jax_ext._src.operation import Arrays, Backend, Shapes
 # A kernel becomes a default only once the contract tests have passed on it on real hardware.
 # docs/devices.md says what has been run.
 PASSED_ON_HARDWARE = {
-  ("attention", "cudnn"): False,
+  ("attention", "cudnn"): True,
   ("attention", "pallas"): False,
-  ("recurrent", "cudnn"): False,
+  ("recurrent", "cudnn"): True,
   ("recurrent", "miopen"): False,
 }
 
 
 class VendorBackend(Backend):
   is_opaque = True
-  takes_empty_arrays = False
+  is_portable = False
   platform: str
 
   @abc.abstractmethod
@@ -28,9 +28,19 @@ class VendorBackend(Backend):
 
   def why_not(self, operation: Any, operands: Shapes, platform: str | None) -> str | None:
     reason = super().why_not(operation, operands, platform)
-    if reason or operation.implementation or PASSED_ON_HARDWARE[operation.kind, self.name]:
+    if reason or operation.implementation:
       return reason
-    return "it has not yet passed on real hardware, and so runs only when named"
+    if not PASSED_ON_HARDWARE[operation.kind, self.name]:
+      return "it has not yet passed on real hardware, and so runs only when named"
+    reason = self.why_not_by_default(operation, operands)
+    return reason and f"{reason}, so it runs only when named"
+
+  def why_not_by_default(self, operation: Any, operands: Shapes) -> str | None:
+    """Why a call that it can serve is better off in plain JAX."""
+    return None
+
+  def leaves_to_reference(self, operation: Any, shapes: Shapes) -> bool:
+    return any(0 in each.shape for each in shapes.values())
 
   def forward(self, operation: Any, operands: Arrays, results: Shapes) -> Arrays:
     computed = self.compute(operation, operands, results)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src import vendor
+from jax_ext._src import compat, vendor
 from jax_ext._src.attention import staging
 from jax_ext._src.attention.fmha import Fmha
 from jax_ext._src.attention.folding import Folding
@@ -17,6 +17,8 @@ from jax_ext._src.operation import Arrays, Shapes, default_platform
 # cuDNN goes wrong with a bias that is more negative.
 _HIDDEN_BIAS = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 _LARGEST_SCALE = 2.0**10  # Beyond it, ordinary logits would outweigh that bias.
+_FAULTY_VERSIONS = 91000, 91001, 91400  # Their attention is reported to give wrong numbers.
+_SMALL_BIAS = 2**24  # Elements.
 
 
 def _compute_capability() -> float:
@@ -59,6 +61,13 @@ def _stage(problem: Problem, dtype: Any, operands: Arrays) -> tuple[Arrays, stag
   return {name: array.astype(dtype) for name, array in staged.items()}, rows
 
 
+def _bias_size(problem: Problem, operands: Shapes) -> int:
+  def bias(operands: Arrays) -> jax.Array:
+    return _stage(problem, operands["query"].dtype, Folding.of(operands).fold(operands))[0]["bias"]
+
+  return jax.eval_shape(bias, operands).size if _needs_bias(problem, operands) else 0
+
+
 def _kernel(problem: Problem, operands: Arrays, staged: Arrays, rows: staging.Rows) -> Fmha:
   # A length of 0 is not safe. The first query and key are zeros then, and so is their cotangent.
   lengths = tuple(jnp.maximum(end, 1) for end in rows.ends or ())
@@ -86,10 +95,20 @@ class Cudnn(vendor.VendorBackend):
         return f"{name} has width {width}, and it takes multiples of 8 up to {widest}"
     return None
 
+  def why_not_by_default(self, operation: Problem, operands: Shapes) -> str | None:
+    dtype = operands["query"].dtype
+    if not operation.is_coarse:
+      return f"it rounds the weights to {dtype}, which the precision in force forbids"
+    if "bias" in operands and operands["bias"].dtype != dtype:
+      return f"it would round the bias to {dtype}"
+    if _bias_size(operation, operands) > _SMALL_BIAS + sum(x.size for x in operands.values()):
+      return "it needs these options as a bias, which would be larger than the inputs"
+    if default_platform() == "cuda" and (version := compat.cudnn_version()) in _FAULTY_VERSIONS:
+      return f"cuDNN {version} has known faults"
+    return None
+
   def scratch_bytes(self, operation: Problem, operands: Shapes, backward: bool) -> int:
-    query = operands["query"]
-    pairs = math.prod(query.shape[:-1]) * operands["key"].shape[-3]
-    return 2 * pairs * _needs_bias(operation, operands) + 4 * query.size * backward
+    return 2 * _bias_size(operation, operands) + 4 * operands["query"].size * backward
 
   def keeps(self, operation: Any, operands: Shapes) -> Shapes:
     return {

@@ -11,6 +11,7 @@ from jax_ext._src import checks, fused
 from jax_ext._src.attention import arguments
 from jax_ext._src.attention.operation import Attention
 from jax_ext._src.operation import Arrays
+from jax_ext._src.precision import in_force, is_coarse
 
 
 def attend_to_arrays(query: Any, key: Any, value: Any, **options: Any) -> Any:
@@ -66,6 +67,7 @@ def attend(
     page_size=page_size,
     return_residual=checks.flag("return_residual", given.get("return_residual")),
     precision=checks.precision(precision),
+    is_coarse=is_coarse(in_force(precision)),
     implementation=Attention.named(given.get("implementation")),
   )
   key = checks.random_key("dropout_key", given["dropout_key"]) if rate else None

@@ -52,4 +52,5 @@ class Problem:
   page_size: int | None
   return_residual: bool
   precision: Any  # Of the products in plain JAX. The CPU kernels always have full precision.
+  is_coarse: bool  # Whether that, or JAX's default for it, lets products round their inputs.
   implementation: str | None

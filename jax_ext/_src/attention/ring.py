@@ -197,11 +197,11 @@ def ring_attention(
   The other arguments and the result are those of `dot_product_attention`.
 
   Example:
-    >>> mesh = jax.make_mesh((2,), ("sequence",), devices=jax.devices()[:2])
-    >>> x = jnp.arange(4.0).reshape(1, 4, 1, 1)
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("sequence",))
+    >>> x = jnp.arange(4.0 * mesh.size).reshape(1, -1, 1, 1)
     >>> with jax.set_mesh(mesh):
     ...   y = nn.ring_attention(x * 0, x, x, axis_name="sequence", is_causal=True)
-    >>> [round(row[0][0], 4) for row in y.tolist()[0]]
+    >>> [round(row[0][0], 4) for row in y.tolist()[0][:4]]
     [0.0, 0.5, 1.0, 1.5]
   """
   if jnp.ndim(query) != 4:

@@ -1,16 +1,18 @@
 """The recurrent layers on a vendor's library, through the handlers in jaxlib_ext/gpu."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._src import plugin, vendor
+from jax_ext._src import checks, plugin, vendor
 from jax_ext._src.operation import Arrays, Shapes, default_platform, primal_name, sum_to
 from jax_ext._src.partitioning import varying_like
+from jax_ext._src.precision import is_coarse
+from jax_ext._src.promotion import compute_type
 from jax_ext._src.recurrent import cells, scan
 from jax_ext._src.recurrent.layout import Layout
 from jax_ext._src.recurrent.problem import Problem
@@ -19,27 +21,29 @@ _Pass = Callable[[Arrays, Shapes], Arrays]
 _STATES = ("h_0", "c_0", "h_n", "c_n")
 
 
-def allows_tf32(precision: Any) -> bool:
-  """Whether `jnp.dot` would."""
-  coarse = {"none", "default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x"}
-  coarse |= {"tf32_tf32_f32", "bf16_bf16_f32", "bf16_bf16_bf16"}
-  sides = precision if isinstance(precision, tuple) else (precision,)
-  return all(str(getattr(side, "name", side)).lower() in coarse for side in sides)
+def _working_type(problem: Problem) -> jnp.dtype:
+  """Vendors round a 16-bit state at every step, which only a call that names them accepts."""
+  return problem.dtype if problem.implementation else compute_type(problem.dtype)
 
 
 def descriptor(problem: Problem) -> bytes:
-  layout = problem.layout
+  layout, dtype = problem.layout, _working_type(problem)
   return plugin.modules["cpu"].pack_rnn_descriptor(
     cell=(cells.LSTM if problem.cell is cells.PROJECTED_LSTM else problem.cell).name,
-    dtype=str(problem.dtype),
+    dtype=str(dtype),
     layers=layout.num_layers,
     inputs=layout.input_size,
     units=layout.hidden_size,
     projection=layout.proj_size,
     bidirectional=layout.bidirectional,
     biases=layout.bias,
-    allow_tf32=problem.dtype == np.float32 and allows_tf32(problem.precision),
+    allow_tf32=dtype == np.float32 and is_coarse(problem.precision),
   )
+
+
+def _has_mapped_weights(shapes: Mapping[str, Any], axes: int) -> bool:
+  weights = (x for name, x in shapes.items() if primal_name(name) == "weights")
+  return any(size != 1 for x in weights for size in x.shape[:axes])
 
 
 def _over_mapped_axes(run: _Pass, arrays: Arrays, results: Shapes) -> Arrays:
@@ -55,7 +59,7 @@ def _over_mapped_axes(run: _Pass, arrays: Arrays, results: Shapes) -> Arrays:
     own = primal_name(name)
     return None if own == "weights" else depth - 1 + (own in _STATES)
 
-  if any(rows_axis(name) is None and x.shape[0] != 1 for name, x in everything.items()):
+  if _has_mapped_weights(everything, 1):
     inner = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in results.items()}
     shared = {name: x[0] for name, x in arrays.items() if x.shape[0] == 1}
     found = jax.lax.scan(
@@ -127,6 +131,18 @@ class Gpu(vendor.VendorBackend):
       return "it has no resets"
     return self.why_not_type("the common type of the inputs", operation.dtype)
 
+  def why_not_by_default(self, operation: Problem, operands: Shapes) -> str | None:
+    layout, (batch, steps, inputs) = operation.layout, operands["x"].shape
+    size = batch * steps * max(inputs, layout.directions * layout.gates * layout.hidden_size)
+    if checks.is_symbolic(size) or size >= 2**31:
+      return "its arrays may have 2**31 elements or more, and it has not been checked on those"
+    return None
+
+  def leaves_to_reference(self, operation: Problem, shapes: Shapes) -> bool:
+    # Plain JAX runs an ensemble, or the gradients of each example, at once and not in a loop.
+    loops = _has_mapped_weights(shapes, len(shapes["x"].shape) - 3)
+    return super().leaves_to_reference(operation, shapes) or (loops and not operation.implementation)
+
   def why_not_installed(self) -> str | None:
     # A program can be lowered here to run elsewhere. Only the descriptor is needed for that.
     runs_here = default_platform() == self.platform
@@ -136,9 +152,8 @@ class Gpu(vendor.VendorBackend):
   def scratch_bytes(self, operation: Problem, operands: Shapes, backward: bool) -> int:
     layout, (batch, steps, _) = operation.layout, operands["x"].shape
     planes = layout.gates + backward * layout.num_layers * (layout.gates + 3)
-    return (
-      batch * steps * layout.directions * layout.hidden_size * planes * operation.dtype.itemsize
-    )
+    units = batch * steps * layout.directions * layout.hidden_size
+    return units * planes * _working_type(operation).itemsize
 
   def keeps(self, operation: Any, operands: Shapes) -> Shapes:
     return {}  # The backward handler reruns the forward pass.
@@ -152,7 +167,7 @@ class Gpu(vendor.VendorBackend):
     return _over_mapped_axes(functools.partial(self._run, "backward", operation), arrays, results)
 
   def _run(self, stage: str, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
-    steps, layout, dtype = _Steps(problem, arrays), problem.layout, problem.dtype
+    steps, layout, dtype = _Steps(problem, arrays), problem.layout, _working_type(problem)
     to_vendor = functools.partial(self.to_vendor, layout)
     operands = steps.operands()
     for name in sorted(arrays.keys() - {"lengths"}):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_ext._src import checks, fused
 from jax_ext._src.operation import Arrays
 from jax_ext._src.partitioning import whole_along_first_axis
+from jax_ext._src.precision import in_force
 from jax_ext._src.promotion import compute_type
 from jax_ext._src.recurrent import scan
 from jax_ext._src.recurrent.cells import Cell
@@ -19,12 +20,6 @@ from jax_ext._src.recurrent.operation import Recurrent
 from jax_ext._src.vendor import VendorBackend
 
 _VENDORS = {backend.name for backend in Recurrent.backends if isinstance(backend, VendorBackend)}
-
-
-def _precision(given: Any) -> Any:
-  if given is None:  # Read now: a back end is chosen later, perhaps outside the user's context.
-    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-  return checks.precision(given)
 
 
 def run(
@@ -60,7 +55,7 @@ def run(
     layout=layout,
     reverse=checks.flag("reverse", reverse),
     dtype=jnp.result_type(*operands.values()),
-    precision=_precision(precision),
+    precision=in_force(precision),
     implementation=Recurrent.named(implementation),
   )
   if lengths is not None:
