@@ -16,8 +16,8 @@ FAULTS = (
   ("a hidden NaN let through", "attention/staging.h", "(finite_ ? exact_ : cleaned_)", "exact_"),
   (
     "unseen keys left unwritten",
-    "attention/backward.simd.cc",
-    "{held.end, pair_->end_key}",
+    "attention/backward_products.h",
+    "{held.end, pair->end_key}",
     "{0, 0}",
   ),
   (

@@ -102,6 +102,21 @@ class AccuracyTest(harness.TestCase):
   def test_attention(self):
     self.assert_accurate(strategies.attention())
 
+  def test_gradients_that_sum_over_keys(self):
+    """They cancel, and must not be left with the rounding of each row's mean."""
+    traced = frozenset({"bias", "offset", "slopes"})
+    family = strategies.AttentionFamily(
+      (1, 4, 7, 1, 1, 1, 64), np.float32, {}, traced, (0, 0, 1, 0)
+    )
+    run, found = family(0).compile("cpu"), []
+    for case in map(family, range(100)):
+      case.arrays["query_offset"] += 1000
+      answers = run(case), case.expected(np.float32), case.expected(np.float64)
+      gradients = jax.tree.map(errors, *(answer["gradients"] for answer in answers))
+      found.append([gradients["bias"], gradients["alibi_slopes"]])
+    for error, plain, once in np.mean(found, 0):
+      self.assertLessEqual(error, 2 * plain + once)
+
   def test_recurrent(self):
     self.assert_accurate(strategies.recurrent())
 

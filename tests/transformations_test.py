@@ -114,7 +114,9 @@ ON_KERNELS = {
     lambda *x: jax.lax.cond(x[0].sum() < 99, f, lambda *x: f(-x[0], *x[1:]), *x)
   ),
   "while_loop": in_while_loop,
-  "pmap_of_grad": lambda f: lambda *x: jax.pmap(grad(f))(*(jnp.stack([y, y / 2])[: jax.device_count()] for y in x)),
+  "pmap_of_grad": lambda f: (
+    lambda *x: jax.pmap(grad(f))(*(jnp.stack([y, y / 2])[: jax.device_count()] for y in x))
+  ),
 }
 for _axes in itertools.product((0, None), repeat=4):
   if _axes.count(0) in (1, 4):
@@ -172,7 +174,9 @@ class TransformationsTest(harness.TestCase):
   def test_lowers_for_other_platforms(self, operation, platform):
     function, arguments = OPERATIONS[operation]
     traced = jax.jit(grad(functools.partial(function, None))).trace(*arguments)
-    self.assertNotRegex(traced.lower(lowering_platforms=(platform,)).as_text(), "@jax_ext_(?!cudnn)")
+    self.assertNotRegex(
+      traced.lower(lowering_platforms=(platform,)).as_text(), "@jax_ext_(?!cudnn)"
+    )
 
   @parameterized.parameters(*OPERATIONS)
   def test_the_plain_path_behind_the_primitives(self, operation):

@@ -141,7 +141,9 @@ class Gpu(vendor.VendorBackend):
   def leaves_to_reference(self, operation: Problem, shapes: Shapes) -> bool:
     # Plain JAX runs an ensemble, or the gradients of each example, at once and not in a loop.
     loops = _has_mapped_weights(shapes, len(shapes["x"].shape) - 3)
-    return super().leaves_to_reference(operation, shapes) or (loops and not operation.implementation)
+    return super().leaves_to_reference(operation, shapes) or (
+      loops and not operation.implementation
+    )
 
   def why_not_installed(self) -> str | None:
     # A program can be lowered here to run elsewhere. Only the descriptor is needed for that.

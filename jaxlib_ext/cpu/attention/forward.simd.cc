@@ -164,10 +164,8 @@ class Block {
 
 template <class T>
 void AttendForward(const AttentionProblem& p, const Team& team) {
+  if (HasFewRows<T>(p)) return AttendFewRows<T>(p, team);
   const int64_t rows = p.queries * p.group, heads = p.batch.size * p.key_heads;
-  // The backward pass must meet the same logits, and the other kernel sums in another order.
-  if (rows < kLanes<T> && !p.row_max) return AttendFewRows<T>(p, team);
-
   const int64_t panels = CeilDiv(rows, kPanelRows<T>);
   const int workers = team.WorkersFor(ForwardWork(p), heads * panels);
   const int64_t panel_bytes = (p.width + p.value_width + 1) * kPanelRows<T> * sizeof(T);

@@ -3,12 +3,18 @@
 
 #include "jaxlib_ext/cpu/attention/problem.h"
 #include "jaxlib_ext/cpu/parallel.h"
+#include "jaxlib_ext/cpu/simd/vector.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
+// Too few for each key head to fill a vector's lanes. Both passes then sum in another order.
+template <class T>
+bool HasFewRows(const AttentionProblem& problem) {
+  return problem.queries * problem.group < kLanes<T>;
+}
+
 template <class T>
 void AttendForward(const AttentionProblem& problem, const Team& team);
-// The forward pass when each key head has fewer query rows than a vector has lanes.
 template <class T>
 void AttendFewRows(const AttentionProblem& problem, const Team& team);
 template <class T>

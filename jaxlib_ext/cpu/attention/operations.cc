@@ -1,9 +1,11 @@
 #include "jaxlib_ext/cpu/attention/operations.h"
 
 #include <cmath>
+#include <vector>
 
 #include "jaxlib_ext/cpu/attention/problem.h"
 #include "jaxlib_ext/cpu/instruction_set.h"
+#include "jaxlib_ext/cpu/scratch.h"
 
 namespace jax_ext {
 namespace {
@@ -132,6 +134,24 @@ Tensor ReadGradient(Call& call, const char* name, const Tensor& operand,
   return gradient;
 }
 
+// The kernel takes each row's mean gradient from the output. That rounding is the same for all of
+// the row's keys, so it adds up in a gradient that sums over them. A first pass measures it.
+void Differentiate(AttentionProblem& p, const Team& team) {
+  const auto kernel = SelectedKernels(p.compute).attention_backward;
+  const bool sums_over_keys = p.d_row_slopes || (p.d_bias && p.d_bias.dims[p.d_bias.rank - 1] == 1);
+  if (!sums_over_keys || p.batch.size == 0) return kernel(p, team);
+
+  std::vector<int64_t> dims(p.batch.dims, p.batch.dims + p.batch.rank);
+  dims.insert(dims.end(), {p.heads, p.queries, 1});
+  const Scratch memory(p.batch.size, p.heads * p.queries * SizeOf(p.compute));
+  AttentionProblem first = p;
+  first.d_log_sum_exp = first.d_query = first.d_key = first.d_value = first.d_row_slopes = {};
+  first.d_bias = {"d_bias", memory.Share(0), p.compute, dims.data(), p.batch.rank + 3};
+  kernel(first, team);
+  p.row_residuals = first.d_bias;
+  kernel(p, team);
+}
+
 }  // namespace
 
 void AttentionForward(Call& call, const Team& team) {
@@ -168,7 +188,7 @@ void AttentionBackward(Call& call, const Team& team) {
   Check(!p.page_table, "page_table: paged attention has no backward pass");
   call.CheckAllTaken();
   for (const Tensor& result : {p.d_query, p.d_key, p.d_value, p.d_bias, p.d_row_slopes}) {
-    if (result.Elements() > 0) return SelectedKernels(p.compute).attention_backward(p, team);
+    if (result.Elements() > 0) return Differentiate(p, team);
   }
 }
 

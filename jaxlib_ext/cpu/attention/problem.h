@@ -44,6 +44,8 @@ struct AttentionProblem {
   // The backward pass only. All but the first are optional.
   Tensor d_output, d_log_sum_exp, d_query, d_key, d_value, d_bias;
   Tensor d_row_slopes;  // (T, N, 1): each row's term of its head's slope's gradient.
+  // (N, T, 1): what a first pass found each row's logits' gradients to sum to.
+  Tensor row_residuals;
 };
 
 // An estimate of the forward pass's multiply-adds, for choosing how many threads to use.

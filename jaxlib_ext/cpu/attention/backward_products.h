@@ -1,0 +1,285 @@
+// The five products of the backward pass, with the copies that they need. Tiles are [key][lane].
+//
+// The logits must have the forward pass's bits, so there is a kind for each forward kernel. Both
+// sum a row's mean in the same order as the weights' gradients, so that the two cancel exactly
+// where one key has all the weight.
+#pragma once
+
+#include "jaxlib_ext/cpu/attention/schedule.h"
+#include "jaxlib_ext/cpu/attention/staging.h"
+#include "jaxlib_ext/cpu/matmul/few_rows.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+
+struct PairShape {
+  const AttentionProblem& problem;
+  int64_t keys;
+};
+
+// What both kinds share: the pair and panel in hand, and their rows in the caller's buffers.
+template <class T>
+class PairRows {
+ public:
+  static constexpr int kWidth = kPanelRows<T>;
+
+  const ChunkPair* pair = nullptr;
+  Panel<T> panel;
+  bool started = false;  // Whether the panel has met a tile.
+
+ protected:
+  PairRows(Arena& arena, const AttentionProblem& p)
+      : p_(p),
+        stride_(Padded<T>(p.width)),
+        value_stride_(Padded<T>(p.value_width)),
+        queries_(arena.Take<T>(kWidth, stride_)),
+        d_outputs_(arena.Take<T>(kWidth, value_stride_)) {}
+
+  StoredRows Stored(const Tensor& tensor, Range keys, int64_t width) const {
+    return panel.KeyRows(p_, tensor.Select(p_.batch, pair->example), pair->key_head, keys, width);
+  }
+
+  // A row that sees no key is padding, and may hold anything.
+  StoredRows Live(const Tensor& tensor, int64_t width, const T* row_sum, char** starts) const {
+    const StoredRows rows = panel.QueryRows(p_, tensor, width, starts);
+    for (int row = 0; row < panel.rows; ++row) {
+      if (row_sum[row] == 0) starts[row] = nullptr;
+    }
+    return rows;
+  }
+
+  // sums (+)= tile rows, where `rows` are the panel's queries or its outputs' gradients.
+  void Spread(int64_t keys, const T* tile, Rows<const T> rows, T* sums, Update update) {
+    Multiply<T>(keys, rows.stride / kLanes<T>, panel.rows, {tile, kWidth, 1}, rows,
+                {sums, rows.stride}, update, &prefetcher_);
+  }
+
+  void WriteKeys(const Tensor& gradient, Range keys, const T* sums, int64_t width, T scale) const {
+    if (!gradient) return;
+    Pack<T>::CopyBack({sums, Padded<T>(width)}, Stored(gradient, keys, width),
+                      pair->owns_keys ? Update::kOverwrite : Update::kAdd, scale);
+  }
+
+  void SkipKeys(Range unseen) const {
+    if (!pair->owns_keys) return;
+    if (p_.d_key) Stored(pair->gradients.key, unseen, p_.width).Zero();
+    if (p_.d_value) Stored(pair->gradients.value, unseen, p_.value_width).Zero();
+  }
+
+  template <class CopyBack>
+  void WriteQueries(const CopyBack& copy_back, Rows<const T> sums) const {
+    char* starts[kWidth];
+    const StoredRows rows = panel.QueryRows(p_, pair->gradients.query, p_.width, starts);
+    if (started) {
+      copy_back(sums, rows, pair->owns_queries ? Update::kOverwrite : Update::kAdd, KeyScale());
+    } else if (pair->owns_queries) {
+      rows.Zero();
+    }
+  }
+
+  // Where these keys' gradients go, and the keys that come next.
+  void ForeseeAfter(Range keys) {
+    const Range head{pair->key_head, pair->key_head + 1};
+    Foresee(prefetcher_, p_, pair->gradients.key, pair->example, keys, head);
+    Foresee(prefetcher_, p_, pair->gradients.value, pair->example, keys, head);
+    ForeseeKeys(prefetcher_, p_, pair->example, {keys.end, Min(keys.end + kKeyTile, pair->end_key)},
+                head);
+  }
+
+  T KeyScale() const { return p_.scale * p_.gain; }
+
+  const AttentionProblem& p_;
+  int64_t stride_, value_stride_;
+  T *queries_, *d_outputs_;  // [row][column]
+  Prefetcher prefetcher_;
+};
+
+// For panels with a row in each lane. The chunk's keys and their gradients are held throughout.
+template <class T>
+class PanelProducts : public PairRows<T> {
+  using Base = PairRows<T>;
+  using Base::kWidth, Base::p_, Base::stride_, Base::value_stride_, Base::prefetcher_;
+
+ public:
+  using Base::pair, Base::panel;
+
+  PanelProducts(Arena& arena, const PairShape& shape)
+      : Base(arena, shape.problem),
+        keys_(arena, shape.keys, p_.width),
+        values_(arena.Take<T>(shape.keys, value_stride_)),
+        d_keys_(arena.Take<T>(shape.keys, stride_)),
+        d_values_(arena.Take<T>(shape.keys, value_stride_)),
+        queries_by_lane_(arena.Take<T>(p_.width, kWidth)),
+        d_queries_by_lane_(arena.Take<T>(Max(p_.width, p_.value_width), kWidth)),
+        d_outputs_by_lane_(arena.Take<T>(p_.value_width, kWidth)) {}
+
+  void StartPair() { keys_.Reset(pair->first_key); }
+
+  void StartPanel(const T* row_sum, T* mean) {
+    char* starts[kWidth];
+    const StoredRows queries = this->Live(p_.query, p_.width, row_sum, starts);
+    Pack<T>::Copy(queries, {this->queries_, stride_});
+    Pack<T>::Transposed(queries, {queries_by_lane_, kWidth}, p_.scale);
+    const StoredRows d_outputs = this->Live(p_.d_output, p_.value_width, row_sum, starts);
+    Pack<T>::Copy(d_outputs, {this->d_outputs_, value_stride_});
+    Pack<T>::Transposed(d_outputs, {d_outputs_by_lane_, kWidth});
+    T* outputs_by_lane = d_queries_by_lane_;
+    Pack<T>::Transposed(this->Live(p_.output, p_.value_width, row_sum, starts),
+                        {outputs_by_lane, kWidth});
+    panel.EachVector([&](int64_t lane) {
+      Vector<T> sum = {};
+      for (int64_t i = lane; i < p_.value_width * kWidth; i += kWidth) {
+        sum = MultiplyAdd(Load(outputs_by_lane + i), Load(d_outputs_by_lane_ + i), sum);
+      }
+      Store(mean + lane, sum);
+    });
+    ForeseeRows();
+  }
+
+  void Score(Range keys, T* logits) {
+    Stage(keys);
+    Multiply<T>(keys.size(), panel.vectors, p_.width, {keys_.Exact(keys.begin), stride_, 1},
+                {queries_by_lane_, kWidth}, {logits, kWidth}, Update::kOverwrite, &prefetcher_);
+  }
+  void ScoreValues(Range keys, T* d_weights) {
+    Multiply<T>(keys.size(), panel.vectors, p_.value_width,
+                {values_ + At(keys) * value_stride_, value_stride_, 1},
+                {d_outputs_by_lane_, kWidth}, {d_weights, kWidth}, Update::kOverwrite,
+                &prefetcher_);
+  }
+  void AddToValues(Range keys, const T* weights) {
+    this->Spread(keys.size(), weights, {this->d_outputs_, value_stride_},
+                 d_values_ + At(keys) * value_stride_, Update::kAdd);
+  }
+  void AddToKeys(Range keys, const T* d_logits) {
+    this->Spread(keys.size(), d_logits, {this->queries_, stride_}, d_keys_ + At(keys) * stride_,
+                 Update::kAdd);
+  }
+  void AddToQueries(Range keys, const T* d_logits) {
+    Multiply<T>(p_.width, panel.vectors, keys.size(), {keys_.Finite(keys.begin), 1, stride_},
+                {d_logits, kWidth}, {d_queries_by_lane_, kWidth},
+                this->started ? Update::kAdd : Update::kOverwrite, &prefetcher_);
+  }
+
+  void FinishQueries() const {
+    this->WriteQueries(Pack<T>::TransposedBack, {d_queries_by_lane_, kWidth});
+  }
+
+  void FinishPair() const {
+    const Range held =
+        keys_.held().empty() ? Range{pair->first_key, pair->first_key} : keys_.held();
+    this->WriteKeys(pair->gradients.key, held, d_keys_ + At(held) * stride_, p_.width,
+                    this->KeyScale());
+    this->WriteKeys(pair->gradients.value, held, d_values_ + At(held) * value_stride_,
+                    p_.value_width, 1);
+    this->SkipKeys({pair->first_key, held.begin});
+    this->SkipKeys({held.end, pair->end_key});
+  }
+
+ private:
+  int64_t At(Range keys) const { return keys.begin - pair->first_key; }
+
+  // Extends the range of keys that have been copied, and whose gradients have been zeroed.
+  void Stage(Range needed) {
+    const auto copy = [&](Range keys) {
+      if (keys.empty()) return;
+      keys_.Extend(this->Stored(p_.key, keys, p_.width), keys.begin);
+      Pack<T>::Copy(this->Stored(p_.value, keys, p_.value_width),
+                    {values_ + At(keys) * value_stride_, value_stride_});
+      Fill(d_keys_ + At(keys) * stride_, keys.size() * stride_, T{0});
+      Fill(d_values_ + At(keys) * value_stride_, keys.size() * value_stride_, T{0});
+    };
+    const Range held = keys_.held();
+    copy(held.empty() ? needed : Range{needed.begin, held.begin});
+    if (!held.empty()) copy({held.end, needed.end});
+    if (needed.end > held.end) this->ForeseeAfter(needed);
+  }
+
+  // Where this panel's gradient goes, and what the next panel will read.
+  void ForeseeRows() {
+    const Range heads{pair->key_head * p_.group, (pair->key_head + 1) * p_.group};
+    const Range own{panel.position[0], panel.position[panel.rows - 1] + 1};
+    const Range next{own.end, Min(own.end + own.size(), pair->end_query)};
+    Foresee(prefetcher_, p_, p_.query, pair->example, next, heads);
+    Foresee(prefetcher_, p_, p_.output, pair->example, next, heads);
+    Foresee(prefetcher_, p_, p_.d_output, pair->example, next, heads);
+    Foresee(prefetcher_, p_, pair->gradients.query, pair->example, own, heads);
+  }
+
+  Staged<T> keys_;
+  T *values_, *d_keys_, *d_values_;                               // [key][column]
+  T *queries_by_lane_, *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
+};
+
+// For a key head with few rows. They are one panel, so a tile's gradients are final at once.
+template <class T>
+class FewRowProducts : public PairRows<T> {
+  using Base = PairRows<T>;
+  using Base::kWidth, Base::p_, Base::stride_, Base::value_stride_;
+
+ public:
+  using Base::pair, Base::panel;
+
+  FewRowProducts(Arena& arena, const PairShape& shape)
+      : Base(arena, shape.problem),
+        keys_(arena, kKeyTile, p_.width),
+        scaled_queries_(arena.Take<T>(kLanes<T>, stride_)),
+        d_queries_(arena.Take<T>(kLanes<T>, stride_)),
+        sums_(arena.Take<T>(kKeyTile, Max(stride_, value_stride_))) {}
+
+  void StartPair() { done_ = pair->first_key; }
+
+  void StartPanel(const T* row_sum, T* mean) {
+    char* starts[kWidth];
+    const StoredRows queries = this->Live(p_.query, p_.width, row_sum, starts);
+    Pack<T>::Copy(queries, {this->queries_, stride_});
+    Pack<T>::Copy(queries, {scaled_queries_, stride_}, p_.scale);
+    Fill(d_queries_, panel.rows * stride_, T{0});
+    Pack<T>::Copy(this->Live(p_.d_output, p_.value_width, row_sum, starts),
+                  {this->d_outputs_, value_stride_});
+    Pack<T>::Copy(this->Live(p_.output, p_.value_width, row_sum, starts), {sums_, value_stride_});
+    Fill(mean, kLanes<T>, T{0});
+    for (int64_t row = 0, at = 0; row < panel.rows; ++row, at += value_stride_) {
+      FewRows<T>::MultiplyTransposed(1, {this->d_outputs_ + at, value_stride_},
+                                     AsStored<T>({sums_ + at, 0}, 1, p_.value_width), mean + row, 1,
+                                     1);
+    }
+  }
+
+  void Score(Range keys, T* logits) {
+    this->SkipKeys({done_, keys.begin});
+    done_ = keys.end;
+    keys_.Read(this->Stored(p_.key, keys, p_.width), keys.begin);
+    FewRows<T>::MultiplyTransposed(
+        panel.rows, {scaled_queries_, stride_},
+        AsStored<T>({keys_.Exact(keys.begin), stride_}, keys.size(), p_.width), logits, 1, kWidth);
+  }
+  void ScoreValues(Range keys, T* d_weights) const {
+    FewRows<T>::MultiplyTransposed(panel.rows, {this->d_outputs_, value_stride_},
+                                   this->Stored(p_.value, keys, p_.value_width), d_weights, 1,
+                                   kWidth);
+  }
+  void AddToValues(Range keys, const T* weights) {
+    this->Spread(keys.size(), weights, {this->d_outputs_, value_stride_}, sums_,
+                 Update::kOverwrite);
+    this->WriteKeys(pair->gradients.value, keys, sums_, p_.value_width, 1);
+  }
+  void AddToKeys(Range keys, const T* d_logits) {
+    this->Spread(keys.size(), d_logits, {this->queries_, stride_}, sums_, Update::kOverwrite);
+    this->WriteKeys(pair->gradients.key, keys, sums_, p_.width, this->KeyScale());
+  }
+  void AddToQueries(Range keys, const T* d_logits) const {
+    FewRows<T>::MultiplyAdd(panel.rows, {d_logits, 1, kWidth},
+                            AsStored<T>({keys_.Finite(keys.begin), stride_}, keys.size(), stride_),
+                            {d_queries_, stride_});
+  }
+
+  void FinishQueries() const { this->WriteQueries(Pack<T>::CopyBack, {d_queries_, stride_}); }
+  void FinishPair() const { this->SkipKeys({done_, pair->end_key}); }
+
+ private:
+  Staged<T> keys_;
+  T *scaled_queries_, *d_queries_, *sums_;  // [row or key][column]
+  int64_t done_ = 0;                        // The keys before this one have their gradients.
+};
+
+}  // namespace jax_ext::JAX_EXT_ISA
