@@ -1,6 +1,7 @@
 """XLA's GPU compiler takes our calls for an H100. Nothing runs."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from absl.testing import absltest, parameterized
 from jax import P
 from jax.experimental import topologies
 
-from jax_ext._src import plugin
+from jax_ext._src import plugin, vendor
 from tests import harness, vendor_programs
 
 H100 = """
@@ -60,7 +61,10 @@ class CompileTest(harness.TestCase):
   @parameterized.parameters("causal", "lstm")
   def test_the_portable_path_compiles(self, name):
     program = vendor_programs.PROGRAMS[name]
-    text = compiled_text(program.training_step(None), program.shapes)
+    with mock.patch.dict(
+      vendor.PASSED_ON_HARDWARE, dict.fromkeys(vendor.PASSED_ON_HARDWARE, False)
+    ):
+      text = compiled_text(program.training_step(None), program.shapes)
     self.assertNotRegex(text, r'custom_call_target="(jax_ext|__cudnn\$fmha)')
 
   @parameterized.parameters("causal", "lstm")
