@@ -13,9 +13,11 @@ constexpr int kPanelWidth = kPanelVectors * kLanes<T>;
 // The rows that are multiplied at once. Multiples of this are the fastest.
 constexpr int kTileRows = 6;
 
-// Very few rows need a wider panel, for there to be enough sums to hide their latency.
+// Short tiles need a wider panel, for there to be enough sums to hide their latency. Seven or eight
+// rows make two such tiles.
 constexpr int PanelVectorsFor(int64_t rows) {
-  return Max(kPanelVectors, rows <= 1 ? 8 : rows == 2 ? 4 : rows == 3 ? 3 : 0);
+  const bool short_tiles = rows == 3 || rows == 7 || rows == 8;
+  return Max(kPanelVectors, rows <= 1 ? 8 : rows == 2 ? 4 : short_tiles ? 3 : 0);
 }
 
 // The last two panels share their width, because a single vector alone would run at half speed.
