@@ -29,8 +29,8 @@ class PairRows {
  protected:
   PairRows(Arena& arena, const AttentionProblem& p)
       : p_(p),
-        stride_(Padded<T>(p.width)),
-        value_stride_(Padded<T>(p.value_width)),
+        stride_(Skewed<T>(p.width)),
+        value_stride_(Skewed<T>(p.value_width)),
         queries_(arena.Take<T>(kWidth, stride_)),
         d_outputs_(arena.Take<T>(kWidth, value_stride_)) {}
 
@@ -48,14 +48,15 @@ class PairRows {
   }
 
   // sums (+)= tile rows, where `rows` are the panel's queries or its outputs' gradients.
-  void Spread(int64_t keys, const T* tile, Rows<const T> rows, T* sums, Update update) {
-    Multiply<T>(keys, rows.stride / kLanes<T>, panel.rows, {tile, kWidth, 1}, rows,
-                {sums, rows.stride}, update, &prefetcher_);
+  void Spread(int64_t keys, const T* tile, const T* rows, int64_t width, T* sums, Update update) {
+    const int64_t stride = Skewed<T>(width);
+    Multiply<T>(keys, VectorsIn<T>(width), panel.rows, {tile, kWidth, 1}, {rows, stride},
+                {sums, stride}, update, &prefetcher_);
   }
 
   void WriteKeys(const Tensor& gradient, Range keys, const T* sums, int64_t width, T scale) const {
     if (!gradient) return;
-    Pack<T>::CopyBack({sums, Padded<T>(width)}, Stored(gradient, keys, width),
+    Pack<T>::CopyBack({sums, Skewed<T>(width)}, Stored(gradient, keys, width),
                       pair->owns_keys ? Update::kOverwrite : Update::kAdd, scale);
   }
 
@@ -147,11 +148,11 @@ class PanelProducts : public PairRows<T> {
                 &prefetcher_);
   }
   void AddToValues(Range keys, const T* weights) {
-    this->Spread(keys.size(), weights, {this->d_outputs_, value_stride_},
+    this->Spread(keys.size(), weights, this->d_outputs_, p_.value_width,
                  d_values_ + At(keys) * value_stride_, Update::kAdd);
   }
   void AddToKeys(Range keys, const T* d_logits) {
-    this->Spread(keys.size(), d_logits, {this->queries_, stride_}, d_keys_ + At(keys) * stride_,
+    this->Spread(keys.size(), d_logits, this->queries_, p_.width, d_keys_ + At(keys) * stride_,
                  Update::kAdd);
   }
   void AddToQueries(Range keys, const T* d_logits) {
@@ -259,18 +260,18 @@ class FewRowProducts : public PairRows<T> {
                                    kWidth);
   }
   void AddToValues(Range keys, const T* weights) {
-    this->Spread(keys.size(), weights, {this->d_outputs_, value_stride_}, sums_,
-                 Update::kOverwrite);
+    this->Spread(keys.size(), weights, this->d_outputs_, p_.value_width, sums_, Update::kOverwrite);
     this->WriteKeys(pair->gradients.value, keys, sums_, p_.value_width, 1);
   }
   void AddToKeys(Range keys, const T* d_logits) {
-    this->Spread(keys.size(), d_logits, {this->queries_, stride_}, sums_, Update::kOverwrite);
+    this->Spread(keys.size(), d_logits, this->queries_, p_.width, sums_, Update::kOverwrite);
     this->WriteKeys(pair->gradients.key, keys, sums_, p_.width, this->KeyScale());
   }
   void AddToQueries(Range keys, const T* d_logits) const {
-    FewRows<T>::MultiplyAdd(panel.rows, {d_logits, 1, kWidth},
-                            AsStored<T>({keys_.Finite(keys.begin), stride_}, keys.size(), stride_),
-                            {d_queries_, stride_});
+    FewRows<T>::MultiplyAdd(
+        panel.rows, {d_logits, 1, kWidth},
+        AsStored<T>({keys_.Finite(keys.begin), stride_}, keys.size(), Padded<T>(p_.width)),
+        {d_queries_, stride_});
   }
 
   void FinishQueries() const { this->WriteQueries(Pack<T>::CopyBack, {d_queries_, stride_}); }

@@ -132,7 +132,7 @@ class Stream {
     if (tile.MayExclude() || values.starts) {
       values_.Read(values, first);
       const T* copy = tile.MayExclude() ? values_.Finite(first) : values_.Exact(first);
-      values = AsStored<T>({copy, values_.stride()}, values.count, values_.stride());
+      values = AsStored<T>({copy, values_.stride()}, values.count, result.stride);
     }
     T* sums = result.sums + row * result.stride;
     FewRows<T>::MultiplyAdd(head_rows_, {logits_ + row, 1, kWidth}, values, {sums, result.stride});

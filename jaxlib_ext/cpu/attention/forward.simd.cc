@@ -36,7 +36,7 @@ class Block {
         sums_(arena.Take<T>(shape.panels * kWidth, p_.value_width)),
         logits_(arena.Take<T>(kKeyTile, kWidth)),
         spare_(arena.Take<T>(kKeyTile, kWidth)),
-        keys_(arena.Take<T>(kKeyTile, Padded<T>(p_.width))),
+        keys_(arena.Take<T>(kKeyTile, Skewed<T>(p_.width))),
         values_(arena, kKeyTile, p_.value_width) {}
 
   // `next` is the task that this worker will probably get next.
@@ -65,7 +65,7 @@ class Block {
           char* starts[kKeyTile];
           const Panel<T>& panel = state->panel;
           Pack<T>::Copy(panel.KeyRows(p_, key, key_head, range, p_.width, starts),
-                        {keys_, Padded<T>(p_.width)});
+                        {keys_, Skewed<T>(p_.width)});
           values_.Read(panel.KeyRows(p_, value, key_head, range, p_.value_width, starts),
                        range.begin);
           staged = true;
@@ -77,7 +77,7 @@ class Block {
           ForeseeKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}),
                       {key_head, key_head + 1});
         }
-        Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Padded<T>(p_.width));
+        Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Skewed<T>(p_.width));
       }
     });
     for (State* state = states_; state < states_ + panels; ++state) Finish(*state);
@@ -120,7 +120,7 @@ class Block {
 
   void Attend(State& state, const Tile<T>& tile, const T* keys) {
     const int64_t count = tile.keys().size(), vectors = state.panel.vectors;
-    Multiply<T>(count, vectors, p_.width, {keys, Padded<T>(p_.width), 1}, {state.queries, kWidth},
+    Multiply<T>(count, vectors, p_.width, {keys, Skewed<T>(p_.width), 1}, {state.queries, kWidth},
                 {logits_, kWidth}, Update::kOverwrite, &prefetcher_);
     tile.Finish(logits_, spare_);
     if (!values_.finite()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));

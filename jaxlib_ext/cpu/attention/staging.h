@@ -13,7 +13,7 @@ class Staged {
  public:
   Staged(Arena& arena, int64_t capacity, int64_t width)
       : width_(width),
-        stride_(Padded<T>(width)),
+        stride_(Skewed<T>(width)),
         exact_(arena.Take<T>(capacity, stride_)),
         cleaned_(arena.Take<T>(capacity, stride_)) {}
 

@@ -35,7 +35,15 @@ void DotProducts(Format format, Rows<const T> a, const StoredRows& b, T* c, int6
     Vector<T> sums[kLanes<T>];
     JAX_EXT_UNROLL
     for (int i = 0; i < kLanes<T>; ++i) sums[i] = Vector<T>{};
+    // The rows are too many and too short for the processor to foresee those that follow.
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(others[0]) + kOthers * b.stride_bytes;
     EachVector<T>(width, [&](int64_t at, int64_t end) __attribute__((always_inline)) {
+      constexpr int kBytes = kOthers * sizeof(typename Format::Raw);
+      JAX_EXT_UNROLL
+      for (int line = 0; line < kBytes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
+      }
+      ahead += kBytes;
       JAX_EXT_UNROLL
       for (int j = 0; j < kOthers; ++j) {
         const Vector<T> other = Read(format, others[j], at, end);

@@ -27,20 +27,20 @@ template <class T>
 class Block {
  public:
   Block(Arena& arena, const Blocking& blocking)
-      : a_(arena.Take<T>(Skewed(blocking.rows), Skewed(kSlabDepth))),
+      : a_(arena.Take<T>(Skewed<T>(blocking.rows), Skewed<T>(kSlabDepth))),
         b_(arena.Take<T>(kSlabDepth, blocking.columns)),
-        c_(arena.Take<T>(blocking.rows, Skewed(blocking.columns))) {}
+        c_(arena.Take<T>(blocking.rows, Skewed<T>(blocking.columns))) {}
 
   void Run(const LargeProduct& product, Range rows, Range columns) const {
     const int64_t depth = product.b.count, slabs = Max(1, CeilDiv(depth, kSlabDepth));
-    const Rows<T> sums{c_, Skewed(columns.size())};
+    const Rows<T> sums{c_, Skewed<T>(columns.size())};
     for (int64_t slab = 0; slab < slabs; ++slab) {
       const Range steps = Share(depth, slabs, slab);
       const Panels<T> b{b_, steps.size(), VectorsIn<T>(columns.size())};
       b.Fill(product.b.Block(steps, columns), {0, b.count()});
       const StoredRows a =
           product.transpose_a ? product.a.Block(steps, rows) : product.a.Block(rows, steps);
-      const int64_t stride = Skewed(a.width);
+      const int64_t stride = Skewed<T>(a.width);
       Pack<T>::Copy(a, {a_, stride});
       b.MultiplyInto(rows.size(),
                      product.transpose_a ? Scalars<T>{a_, 1, stride} : Scalars<T>{a_, stride, 1},
@@ -50,12 +50,6 @@ class Block {
   }
 
  private:
-  // An odd number of cache lines, so that a column spreads over all of a cache's sets.
-  static int64_t Skewed(int64_t width) {
-    constexpr int64_t kLine = 64 / sizeof(T);
-    return (CeilDiv(width, kLine) | 1) * kLine;
-  }
-
   T *a_, *b_, *c_;
 };
 

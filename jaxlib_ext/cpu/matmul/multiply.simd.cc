@@ -100,8 +100,8 @@ JAX_EXT_INLINE void MultiplyPanel(Product<T>& product, int64_t rows) {
 template <class T>
 void Multiply(int64_t rows, int64_t vectors, int64_t depth, const Scalars<T>& a, Rows<const T> b,
               Rows<T> c, Update update, Prefetcher* prefetcher, const T* column_scale) {
-  Product<T> product{depth,       {a.data, a.row_stride, a.column_stride}, b, c, update, prefetcher,
-                     column_scale, {}};
+  Product<T> product{
+      depth, {a.data, a.row_stride, a.column_stride}, b, c, update, prefetcher, column_scale, {}};
   while (vectors > 0) {
     const int64_t width = NextPanelVectors(vectors, PanelVectorsFor(rows));
     WithConstant<PanelVectorsFor(1)>(
@@ -121,8 +121,11 @@ void MultiplyStreamed(int64_t rows, int64_t vectors, int64_t depth, const Scalar
     // The tiles share the asking, so that the next panel arrives evenly while this one is used.
     const int64_t step_bytes = vectors * kVectorBytes;
     const uintptr_t share = CeilDiv(step_bytes, Max(1, CeilDiv(rows, TallestTile(vectors))));
-    const uintptr_t next = reinterpret_cast<uintptr_t>(b.data) + Max(kStreamBytesAhead, depth * step_bytes);
-    Product<T> product{depth, {a.data, a.row_stride, a.column_stride}, b, c, update, nullptr, nullptr, {next, share}};
+    const uintptr_t next =
+        reinterpret_cast<uintptr_t>(b.data) + Max(kStreamBytesAhead, depth * step_bytes);
+    Product<T> product{
+        depth,        {a.data, a.row_stride, a.column_stride}, b, c, update, nullptr, nullptr,
+        {next, share}};
     if (vectors == kPanelVectors) return MultiplyPanel<kPanelVectors, true>(product, rows);
     if (vectors == 3 && rows > 3) return MultiplyPanel<3, true>(product, rows);
   }

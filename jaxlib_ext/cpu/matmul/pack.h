@@ -57,6 +57,13 @@ constexpr int64_t Padded(int64_t width) {
   return RoundUp(width, kLanes<T>);
 }
 
+// A stride of an odd number of cache lines, so that a column spreads over all of a cache's sets.
+template <class T>
+constexpr int64_t Skewed(int64_t width) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  return (CeilDiv(width, kLine) | 1) * kLine;
+}
+
 template <class T>
 struct Pack {
   // to[row][column] = scale * from[row][column], padded with zeros. Returns whether all are finite.
