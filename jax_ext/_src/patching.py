@@ -22,7 +22,7 @@ _in_force: Any = jax.make_user_context(False)
 
 
 def _attention(original: Function, *arguments: Any, **options: Any) -> Any:
-  if options.get("implementation") == "cudnn":  # JAX's has run on a GPU; see `vendor.py`.
+  if options.get("implementation") == "cudnn":  # It is fused already.
     return original(*arguments, **options)
   if options.get("implementation") == "xla":  # Callers such as Keras mean "one that always works".
     del options["implementation"]

@@ -42,6 +42,8 @@ def _cases() -> Iterator[_Case]:
   }
   for name, (options, more) in attention.items():
     yield _Case(f"attention: {name}", Attention, functools.partial(_attend, options), heads + more)
+  few = [heads[0][:, :1], *heads[1:]]
+  yield _Case("attention: one query", Attention, functools.partial(_attend, {}), few)
   for layer in (LSTM(20, 40, 2, bidirectional=True), GRU(20, 40, 2), Elman(20, 40, reverse=True)):
     arrays = [random.standard_normal((3, 9, 20)), random.uniform(-0.15, 0.15, layer.num_params)]
     yield _Case(type(layer).__name__, Recurrent, functools.partial(_recur, layer), arrays)

@@ -32,14 +32,6 @@ def _joined(parameters: Mapping[str, Any], dtype: Any) -> Cell:
   return Cell(*(side(letter, kind) for kind in ("kernel", "bias") for letter in "ih"), dtype=dtype)
 
 
-def _backwards(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
-  """Reverses each sequence's valid steps, and its padding apart from them."""
-  if lengths is None:
-    return x[:, ::-1]
-  order = (lengths[:, None] - 1 - jnp.arange(x.shape[1], dtype=lengths.dtype)[None]) % x.shape[1]
-  return jnp.take_along_axis(x, order[..., None], 1)
-
-
 class _Call:
   """One call to a layer, whose switches default to the layer's own."""
 
@@ -67,9 +59,9 @@ class _Call:
     if self.reverse and self.keep_order and lengths is None:
       y, finals = cell(x, states, reverse=True)
     else:
-      x = _backwards(x, lengths) if self.reverse else x
+      x = scan.backwards(x, lengths) if self.reverse else x
       y, finals = cell(x, states)  # As in Flax, the outputs run on through the padding.
-      y = _backwards(y, lengths) if self.reverse and self.keep_order else y
+      y = scan.backwards(y, lengths) if self.reverse and self.keep_order else y
     y = y.reshape(*batch, *y.shape[1:])
     y = jnp.moveaxis(y, -2, 0) if self.time_major else y
     if not self.return_carry:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import keras
 
 from jax_ext._src.adapters.cell import Cell, check_function
-from jax_ext._src.checkpoints import flat
 from jax_ext._src.checkpoints.keras import GATES
 from jax_ext._src.recurrent import layers
+from jax_ext._src.recurrent.layout import reordered
 
 
 def _masked(cell: Cell, x: Any, states: Any, mask: Any, zero_output: bool) -> tuple[Any, Any]:
@@ -44,7 +44,7 @@ class _Fused:
     if cell.use_bias:
       arrays += list(jnp.atleast_2d(keras.ops.convert_to_tensor(cell.bias)))
     return Cell(
-      *(flat.reordered(array, self._gates) for array in arrays),
+      *(reordered(array, self._gates) for array in arrays),
       reset_after=getattr(cell, "reset_after", True),
       dtype=cell.compute_dtype,
     )

@@ -1,7 +1,6 @@
 """Between a stack's flat weights and its separate arrays, on the host, where no type is rounded."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,12 +22,6 @@ def layers_type(key: str, rows: int, units: int) -> Any:
   if units == 0 or rows % units or rows // units not in _BY_GATES:
     raise ValueError(f"{key!r}: expected 1, 3 or 4 gates of {units} units, got {rows} in all")
   return _BY_GATES[rows // units]
-
-
-def reordered(rows: Any, gates: Sequence[int]) -> Any:
-  """Has the gate `gates[i]` of the first axis in place i. Takes NumPy's arrays or JAX's."""
-  by_gate = rows.reshape(len(gates), len(rows) // len(gates), *rows.shape[1:])
-  return by_gate[np.array(gates)].reshape(rows.shape)
 
 
 def gather(layer: Layers, read: Reader) -> Loaded:
@@ -56,9 +49,9 @@ def scatter(
     raise ValueError(
       f"weights: expected floats of shape {(layout.size,)}, got {flat.dtype} of shape {flat.shape}"
     )
-  directions: list[Direction] = [{} for _ in range(layout.num_layers * layout.directions)]
-  for kind, index, shape in layout.entries():
-    piece, flat = np.split(flat, [math.prod(shape)])
-    directions[index][kind] = piece.reshape(shape).copy()
-  for first in range(0, len(directions), layout.directions):
-    yield directions[first : first + layout.directions]
+  parameters = layout.by_kind(np.split(flat.copy(), np.cumsum(layout.sizes)[:-1]))
+  for first in range(0, layout.num_layers * layout.directions, layout.directions):
+    yield [
+      {kind: arrays[index] for kind, arrays in parameters.items() if arrays}
+      for index in range(first, first + layout.directions)
+    ]

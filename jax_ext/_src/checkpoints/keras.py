@@ -9,6 +9,7 @@ from jax_ext._src.checkpoints import flat
 from jax_ext._src.checkpoints.source import STACKED, Checkpoint, Network, Prefix, Source
 from jax_ext._src.recurrent import layers
 from jax_ext._src.recurrent.layers import Layers
+from jax_ext._src.recurrent.layout import reordered
 
 # From Keras's order to ours, and back.
 GATES = {layers.LSTM: (0, 1, 2, 3), layers.GRU: (1, 0, 2), layers.Elman: (0,)}
@@ -84,7 +85,7 @@ def from_keras(
       array = array[int(kind == "b_hh")]
     elif kind == "b_hh":
       return np.zeros_like(array)
-    return flat.reordered(array.T, GATES[layers_type])
+    return reordered(array.T, GATES[layers_type])
 
   return flat.gather(layer, read)
 
@@ -106,7 +107,7 @@ def to_keras(layer: Layers, weights: Any, prefix: str = "") -> dict[str, np.ndar
     for side, arrays in zip(_SIDES, directions, strict=False):
       stem = prefix + STACKED.format(number) * (layer.num_layers > 1)
       stem += f"{side}layer/" * layer.bidirectional
-      ordered = {kind: flat.reordered(x, GATES[type(layer)]) for kind, x in arrays.items()}
+      ordered = {kind: reordered(x, GATES[type(layer)]) for kind, x in arrays.items()}
       for kind in ("W_ih", "W_hh"):
         stored[stem + _NAMES[kind]] = np.ascontiguousarray(ordered[kind].T)
       if layer.bias:

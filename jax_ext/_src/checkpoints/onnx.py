@@ -8,6 +8,7 @@ from jax_ext._src.checkpoints import flat
 from jax_ext._src.checkpoints.source import STACKED, Checkpoint, Prefix, Source
 from jax_ext._src.recurrent import layers
 from jax_ext._src.recurrent.layers import Layers
+from jax_ext._src.recurrent.layout import reordered
 
 # Which of our gates ONNX has in each place: i, o, f, g and z, r, n.
 _GATES = {layers.LSTM: (0, 3, 1, 2), layers.GRU: (1, 0, 2), layers.Elman: (0,)}
@@ -55,7 +56,7 @@ def from_onnx(
     stored = (directions, 2 * rows) if is_bias else (directions, *shape)
     array = checkpoint.take(stems[number] + _NAMES[kind], stored, first, stems[0] + "W")[direction]
     array = np.split(array, 2)[kind == "b_hh"] if is_bias else array
-    return flat.reordered(array, np.argsort(_GATES[layers_type]).tolist())
+    return reordered(array, np.argsort(_GATES[layers_type]).tolist())
 
   return flat.gather(layer, read)
 
@@ -70,7 +71,7 @@ def to_onnx(layer: Layers, weights: Any, prefix: str = "") -> dict[str, np.ndarr
   for number, directions in enumerate(flat.scatter(layer, weights, "ONNX", proj_size=0)):
     stem = prefix + STACKED.format(number) * (layer.num_layers > 1)
     stacked = {
-      kind: np.stack([flat.reordered(each[kind], _GATES[type(layer)]) for each in directions])
+      kind: np.stack([reordered(each[kind], _GATES[type(layer)]) for each in directions])
       for kind in directions[0]
     }
     stored |= {stem + "W": stacked["W_ih"], stem + "R": stacked["W_hh"]}

@@ -1,7 +1,7 @@
 """The recurrent layers on a vendor's library, through the handlers in jaxlib_ext/gpu."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,16 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks, plugin, vendor
-from jax_ext._src.operation import Arrays, Shapes, default_platform, primal_name, sum_to
+from jax_ext._src.operation import Arrays, Shapes, default_platform, primal_name
 from jax_ext._src.partitioning import varying_like
 from jax_ext._src.precision import is_coarse
 from jax_ext._src.promotion import compute_type
-from jax_ext._src.recurrent import cells, scan
+from jax_ext._src.recurrent import cells, folding, scan
 from jax_ext._src.recurrent.layout import Layout
-from jax_ext._src.recurrent.problem import Problem
-
-_Pass = Callable[[Arrays, Shapes], Arrays]
-_STATES = ("h_0", "c_0", "h_n", "c_n")
+from jax_ext._src.recurrent.problem import STATES, Problem
 
 
 def _working_type(problem: Problem) -> jnp.dtype:
@@ -41,53 +38,6 @@ def descriptor(problem: Problem) -> bytes:
   )
 
 
-def _has_mapped_weights(shapes: Mapping[str, Any], axes: int) -> bool:
-  weights = (x for name, x in shapes.items() if primal_name(name) == "weights")
-  return any(size != 1 for x in weights for size in x.shape[:axes])
-
-
-def _over_mapped_axes(run: _Pass, arrays: Arrays, results: Shapes) -> Arrays:
-  """A mapped axis joins the batch if it shares the weights, and is a loop if it does not."""
-  depth = arrays["x"].ndim - 3
-  if depth == 0:
-    return run(arrays, results)
-  everything: dict[str, Any] = {**arrays, **results}
-  (size,) = jnp.broadcast_shapes(*(array.shape[:1] for array in everything.values()))
-
-  def rows_axis(name: str) -> int | None:
-    """Without the mapped axis."""
-    own = primal_name(name)
-    return None if own == "weights" else depth - 1 + (own in _STATES)
-
-  if _has_mapped_weights(everything, 1):
-    inner = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in results.items()}
-    shared = {name: x[0] for name, x in arrays.items() if x.shape[0] == 1}
-    found = jax.lax.scan(
-      lambda _, own: (None, _over_mapped_axes(run, {**shared, **own}, inner)),
-      None,
-      {name: x for name, x in arrays.items() if name not in shared},
-      length=size,
-    )[1]
-  else:
-
-    def join(name: str, x: jax.Array) -> jax.Array:
-      if (axis := rows_axis(name)) is None:
-        return x[0]
-      moved = jnp.moveaxis(jnp.broadcast_to(x, (size, *x.shape[1:])), 0, axis)
-      return jax.lax.collapse(moved, axis, axis + 2)
-
-    def part(name: str, x: jax.Array) -> jax.Array:
-      if (axis := rows_axis(name)) is None:
-        return x[None]
-      rows = results[name].shape[axis + 1]
-      return jnp.moveaxis(x.reshape(*x.shape[:axis], size, rows, *x.shape[axis + 1 :]), axis, 0)
-
-    inner = {name: jax.eval_shape(functools.partial(join, name), x) for name, x in results.items()}
-    found = _over_mapped_axes(run, {name: join(name, x) for name, x in arrays.items()}, inner)
-    found = {name: part(name, x) for name, x in found.items()}
-  return {name: sum_to(found[name], shape.shape) for name, shape in results.items()}
-
-
 class _Steps:
   """Vendors take neither empty sequences, nor padding that is not finite, nor a reversed stack."""
 
@@ -100,11 +50,9 @@ class _Steps:
 
   def crossing(self, array: jax.Array) -> jax.Array:
     """Zeroes the padding of `(B, T, width)` on its way in or out, and turns it if need be."""
+    array = scan.backwards(array, self.lengths) if self.reverse else array
     if self.lengths is None:
-      return array[:, ::-1] if self.reverse else array
-    if self.reverse:
-      mirrored = self.lengths[:, None] - 1 - jnp.arange(self.steps, dtype=jnp.int32)[None]
-      array = jnp.take_along_axis(array, mirrored[..., None], 1, mode="clip")
+      return array
     return scan.select_rows(scan.valid_steps(self.lengths, self.steps), array)
 
   def unless_empty(self, state: jax.Array, otherwise: Any) -> jax.Array:
@@ -140,7 +88,7 @@ class Gpu(vendor.VendorBackend):
 
   def leaves_to_reference(self, operation: Problem, shapes: Shapes) -> bool:
     # Plain JAX runs an ensemble, or the gradients of each example, at once and not in a loop.
-    loops = _has_mapped_weights(shapes, len(shapes["x"].shape) - 3)
+    loops = folding.has_mapped_weights(shapes, len(shapes["x"].shape) - 3)
     return super().leaves_to_reference(operation, shapes) or (
       loops and not operation.implementation
     )
@@ -162,11 +110,15 @@ class Gpu(vendor.VendorBackend):
 
   def compute(self, operation: Problem, operands: Arrays, results: Shapes) -> Arrays:
     outputs = {name: shape for name, shape in results.items() if name != "saved"}
-    return _over_mapped_axes(functools.partial(self._run, "forward", operation), operands, outputs)
+    return folding.over_mapped_axes(
+      functools.partial(self._run, "forward", operation), operands, outputs
+    )
 
   def backward(self, operation: Problem, arrays: Arrays, results: Shapes) -> Arrays:
     arrays = {name: array for name, array in arrays.items() if name != "saved"}
-    return _over_mapped_axes(functools.partial(self._run, "backward", operation), arrays, results)
+    return folding.over_mapped_axes(
+      functools.partial(self._run, "backward", operation), arrays, results
+    )
 
   def _run(self, stage: str, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
     steps, layout, dtype = _Steps(problem, arrays), problem.layout, _working_type(problem)
@@ -176,7 +128,7 @@ class Gpu(vendor.VendorBackend):
       array = arrays[name].astype(dtype)
       if name == "weights":
         operands[name] = to_vendor(array)
-      elif primal_name(name) in _STATES:
+      elif primal_name(name) in STATES:
         operands[name] = steps.unless_empty(array, 0)
       else:
         operands[name] = steps.crossing(array)

@@ -6,17 +6,24 @@ projected, W_hr, each in row-major order. Then, in the same order, each one's b_
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ext._src import checks
 from jax_ext._src.promotion import compute_type
 
 # By kind, and then by layer * directions + direction.
 Parameters = dict[str, dict[int, jax.Array]]
+
+
+def reordered(rows: Any, gates: Sequence[int]) -> Any:
+  """Has the gate `gates[i]` of the first axis in place i. Takes NumPy's arrays or JAX's."""
+  by_gate = rows.reshape(len(gates), len(rows) // len(gates), *rows.shape[1:])
+  return by_gate[np.array(gates)].reshape(rows.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +87,12 @@ class Layout:
       yield "b_hh", index, (rows,)
 
   @property
+  def sizes(self) -> list[int]:
+    return [math.prod(shape) for _, _, shape in self.entries()]
+
+  @property
   def size(self) -> int:
-    return sum(math.prod(shape) for _, _, shape in self.entries())
+    return sum(self.sizes)
 
   def flat(self, weights: Any) -> jax.Array:
     array = checks.floating_array("weights", weights)
@@ -95,10 +106,12 @@ class Layout:
     return jax.random.uniform(key, (self.size,), compute_type(dtype), -bound, bound).astype(dtype)
 
   def unpack(self, weights: Any) -> Parameters:
-    entries = list(self.entries())
-    pieces = jax.lax.split(self.flat(weights), [math.prod(shape) for _, _, shape in entries])
+    return self.by_kind(jax.lax.split(self.flat(weights), self.sizes))
+
+  def by_kind(self, pieces: Sequence[Any]) -> dict[str, dict[int, Any]]:
+    """Names and shapes the consecutive pieces of flat weights, NumPy's or JAX's."""
     parameters: Parameters = {kind: {} for kind in ("W_ih", "W_hh", "b_ih", "b_hh", "W_hr")}
-    for (kind, index, shape), piece in zip(entries, pieces, strict=True):
+    for (kind, index, shape), piece in zip(self.entries(), pieces, strict=True):
       parameters[kind][index] = piece.reshape(shape)
     return parameters
 

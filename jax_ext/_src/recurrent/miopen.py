@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_ext._src.operation import Shapes
 from jax_ext._src.recurrent import gpu
-from jax_ext._src.recurrent.layout import Layout
+from jax_ext._src.recurrent.layout import Layout, reordered
 from jax_ext._src.recurrent.problem import Problem
 
 # By the number of gates, our gates in MIOpen's order: i, f, o, g and z, r, n.
@@ -30,7 +30,6 @@ class Miopen(gpu.Gpu):
     for kinds in [("W_ih", "W_hh")] + [("b_ih", "b_hh")] * layout.bias:
       layers, directions = range(layout.num_layers), range(layout.directions)
       for layer, kind, direction in itertools.product(layers, kinds, directions):
-        whole = parameters[kind][layer * layout.directions + direction].ravel()
-        gates = jnp.split(whole, layout.gates)
-        pieces += [gates[gate] for gate in _GATE_ORDERS[layout.gates]]
+        rows = parameters[kind][layer * layout.directions + direction]
+        pieces.append(reordered(rows, _GATE_ORDERS[layout.gates]).ravel())
     return jnp.concatenate(pieces)

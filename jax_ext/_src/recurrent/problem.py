@@ -8,6 +8,8 @@ import numpy as np
 from jax_ext._src.recurrent.cells import Cell
 from jax_ext._src.recurrent.layout import Layout
 
+STATES = ("h_0", "c_0", "h_n", "c_n")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:

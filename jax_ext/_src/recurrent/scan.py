@@ -117,3 +117,11 @@ def scan_cell(
 
 def valid_steps(lengths: jax.Array, steps: int) -> jax.Array:
   return jnp.arange(steps, dtype=jnp.int32)[None, :] < lengths[:, None]
+
+
+def backwards(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+  """Reverses each sequence's valid steps, and its padding apart from them."""
+  if lengths is None:
+    return x[:, ::-1]
+  order = (lengths[:, None] - 1 - jnp.arange(x.shape[1], dtype=lengths.dtype)[None]) % x.shape[1]
+  return jnp.take_along_axis(x, order[..., None], 1)

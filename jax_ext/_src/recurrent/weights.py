@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_ext._src.operation import default_platform
 from jax_ext._src.recurrent import cells
-from jax_ext._src.recurrent.layout import Layout
+from jax_ext._src.recurrent.layout import Layout, reordered
 
 ByIndex = dict[int, jax.Array]
 _LSTM, _GRU, _ELMAN = cells.LSTM.gates, cells.GRU.gates, cells.ELMAN["tanh"].gates
@@ -249,10 +249,7 @@ def swap_lstm_gates(
   if default_platform() == "rocm":
     message = "jax_ext's lstm takes the same gate order on ROCm as elsewhere: do not swap for it."
     warnings.warn(message, stacklevel=2)
-
-  def swap(rows: jax.Array) -> jax.Array:
-    i, f, g, o = jnp.split(rows, _LSTM)
-    return jnp.concatenate([i, f, o, g])
-
   layout = Layout.checked(_LSTM, input_size, hidden_size, num_layers, bidirectional)
-  return layout.pack(jax.tree.map(swap, layout.unpack(weights)))
+  return layout.pack(
+    jax.tree.map(lambda rows: reordered(rows, (0, 1, 3, 2)), layout.unpack(weights))
+  )

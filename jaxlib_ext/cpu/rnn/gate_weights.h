@@ -28,9 +28,10 @@ class GateWeights {
       char* starts[PanelVectorsFor(1) * kLanes<T>];
       for (int64_t first = columns.begin; first < columns.end; first += kLanes<T>) {
         const int64_t gate = first / stride_, unit = first % stride_;
+        const StoredRows own = Gate(gate);
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           starts[first - columns.begin + lane] =
-              unit + lane < units_.size() ? Row(gate, unit + lane) : nullptr;
+              unit + lane < units_.size() ? own[unit + lane] : nullptr;
         }
       }
       Pack<T>::Transposed(ListedRows(matrix_.type, columns.size(), matrix_.width, starts),
@@ -44,15 +45,14 @@ class GateWeights {
     if (!in_place_) return panels_.MultiplyInto(rows, {a.data, a.stride, 1}, c, Update::kOverwrite);
     if (units_.size() < stride_) Fill(products, rows * c.stride, T{0});
     for (int gate = 0; gate < gates_ && !units_.empty(); ++gate) {
-      const StoredRows own{matrix_.type, units_.size(), matrix_.width, Row(gate, 0),
-                           matrix_.stride_bytes};
-      FewRows<T>::MultiplyTransposed(rows, a, own, products + gate * stride_, c.stride, 1);
+      FewRows<T>::MultiplyTransposed(rows, a, Gate(gate), products + gate * stride_, c.stride, 1);
     }
   }
 
  private:
-  char* Row(int64_t gate, int64_t unit) const {
-    return matrix_[gate * (matrix_.count / gates_) + units_.begin + unit];
+  StoredRows Gate(int64_t gate) const {
+    const int64_t first = gate * (matrix_.count / gates_);
+    return matrix_.Block({first + units_.begin, first + units_.end}, {0, matrix_.width});
   }
 
   StoredRows matrix_;
