@@ -20,6 +20,7 @@ FAULTS = (
     "{held.end, pair->end_key}",
     "{0, 0}",
   ),
+  ("a gap left unwritten", "attention/backward_products.h", "{done_, keys.begin}", "{0, 0}"),
   (
     "a chunk skipped too early",
     "attention/schedule.cc",

@@ -1,5 +1,7 @@
 """Our names and signatures beside the installed JAX's, and the examples in our docstrings."""
 
+import ast
+import graphlib
 import importlib
 import inspect
 
@@ -70,6 +72,18 @@ class ApiTest(harness.TestCase):
     self.assertNoCommonElements(
       imported, ["equinox", "flax", "keras", "onnx", "safetensors", "torch"]
     )
+
+  def test_imports_point_one_way(self):
+    graph = {}
+    for path in (harness.ROOT / "jax_ext" / "_src").rglob("*.py"):
+      own = ".".join(path.relative_to(harness.ROOT).with_suffix("").parts)
+      imports = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom))
+      graph[own] = {f"{x.module}.{name.name}" for x in imports for name in x.names}
+      graph[own] |= {name.rpartition(".")[0] for name in graph[own]}
+    self.assertIn("jax_ext._src.fused", graph["jax_ext._src.attention.dispatch"])
+    graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
+    private = [own for own in graph if any(name.startswith("jax._src") for name in graph[own])]
+    self.assertEqual(private, ["jax_ext._src.compat"])
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ class AccuracyTest(harness.TestCase):
   LUCK = 64
 
   def assert_accurate(self, families):
-    seen = collections.defaultdict(list)
+    seen, excesses = collections.defaultdict(list), []
 
     @given(CASES // FAMILY // 2, families, SEEDS)
     def check(family, first_seed):
@@ -90,7 +90,8 @@ class AccuracyTest(harness.TestCase):
             seen[name, path[0].key, np.dtype(family.dtype).name].append(found)
       for label, found in own.items():
         error, plain, once = np.max(found, 0)
-        self.assertLessEqual(error, 2 * plain + once + self.LUCK * rounding(narrow), label)
+        excesses.append((error - 2 * plain - once) / rounding(narrow))
+        self.assertLessEqual(excesses[-1], self.LUCK, label)
 
     check()
     for label, found in seen.items():
@@ -98,6 +99,7 @@ class AccuracyTest(harness.TestCase):
       self.assertLessEqual(error, 2 * plain + once, label)
     error, plain, once = np.concatenate(list(seen.values())).T
     print(f"{np.mean(error <= 2 * plain + once):.1%} of {len(error)} arrays keep the rule alone.")
+    print(f"The worst family exceeds it by {max(excesses):.1f} roundings.")
 
   def test_attention(self):
     self.assert_accurate(strategies.attention())
