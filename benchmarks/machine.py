@@ -36,7 +36,11 @@ def rates(work: Callable[[int], int]) -> list[float]:
 
 @functools.cache
 def peak_flops() -> float:
-  return 2 * max(rates(lambda _: _cpu.spin_multiply_adds(10_000_000)))
+  best = 0.0
+  for _ in range(10):  # A virtual machine's cores may share one real core for seconds on end.
+    best = max(best, *rates(lambda _: _cpu.spin_multiply_adds(10_000_000)))
+    time.sleep(1)
+  return 2 * best
 
 
 def read_rates(parts: np.ndarray) -> list[float]:
