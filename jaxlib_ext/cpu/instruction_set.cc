@@ -23,6 +23,7 @@ namespace {
 struct InstructionSet {
   const char* name;
   const KernelsByType* kernels;
+  bool bfloat16_products = false;
 };
 
 std::vector<InstructionSet> Detect() {
@@ -33,6 +34,11 @@ std::vector<InstructionSet> Detect() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       sets.push_back({"avx512", &avx512::kKernels});
+      if (__builtin_cpu_supports("avx512bf16")) {
+        // It has been measured to gain on AMD's processors alone.
+        sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),
+                    {"avx512_bf16", &avx512::kKernels, true});
+      }
     }
     sets.push_back({"avx2", &avx2::kKernels});
   }
@@ -59,6 +65,8 @@ std::vector<std::string> SupportedInstructionSets() {
 }
 
 std::string SelectedInstructionSet() { return Supported()[selected].name; }
+
+bool SelectedHasBfloat16Products() { return Supported()[selected].bfloat16_products; }
 
 void SelectInstructionSet(const std::string& name) {
   std::string names;

@@ -11,6 +11,7 @@ namespace jax_ext {
 // Those that this build has and this processor runs, fastest first.
 std::vector<std::string> SupportedInstructionSets();
 std::string SelectedInstructionSet();
+bool SelectedHasBfloat16Products();
 // Throws std::invalid_argument for a name that is not supported.
 void SelectInstructionSet(const std::string& name);
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/attention/schedule.h"
+#include "jaxlib_ext/cpu/attention/scorer.h"
 #include "jaxlib_ext/cpu/attention/staging.h"
 #include "jaxlib_ext/cpu/matmul/few_rows.h"
 
@@ -105,7 +106,9 @@ class PanelProducts : public PairRows<T> {
 
   PanelProducts(Arena& arena, const PairShape& shape)
       : Base(arena, shape.problem),
+        scorer_(p_),
         keys_(arena, shape.keys, p_.width),
+        paired_keys_(arena.Take<T>(scorer_.paired() ? shape.keys : 0, scorer_.key_stride())),
         values_(arena.Take<T>(shape.keys, value_stride_)),
         d_keys_(arena.Take<T>(shape.keys, stride_)),
         d_values_(arena.Take<T>(shape.keys, value_stride_)),
@@ -119,7 +122,7 @@ class PanelProducts : public PairRows<T> {
     char* starts[kWidth];
     const StoredRows queries = this->Live(p_.query, p_.width, row_sum, starts);
     Pack<T>::Copy(queries, {this->queries_, stride_});
-    Pack<T>::Transposed(queries, {queries_by_lane_, kWidth}, p_.scale);
+    scorer_.PackQueries(queries, queries_by_lane_);
     const StoredRows d_outputs = this->Live(p_.d_output, p_.value_width, row_sum, starts);
     Pack<T>::Copy(d_outputs, {this->d_outputs_, value_stride_});
     Pack<T>::Transposed(d_outputs, {d_outputs_by_lane_, kWidth});
@@ -138,8 +141,8 @@ class PanelProducts : public PairRows<T> {
 
   void Score(Range keys, T* logits) {
     Stage(keys);
-    Multiply<T>(keys.size(), panel.vectors, p_.width, {keys_.Exact(keys.begin), stride_, 1},
-                {queries_by_lane_, kWidth}, {logits, kWidth}, Update::kOverwrite, &prefetcher_);
+    scorer_.Score(keys.size(), scorer_.paired() ? Paired(keys) : keys_.Exact(keys.begin), panel.vectors,
+                  queries_by_lane_, logits, &prefetcher_);
   }
   void ScoreValues(Range keys, T* d_weights) {
     Multiply<T>(keys.size(), panel.vectors, p_.value_width,
@@ -178,12 +181,15 @@ class PanelProducts : public PairRows<T> {
 
  private:
   int64_t At(Range keys) const { return keys.begin - pair->first_key; }
+  T* Paired(Range keys) const { return paired_keys_ + At(keys) * scorer_.key_stride(); }
 
   // Extends the range of keys that have been copied, and whose gradients have been zeroed.
   void Stage(Range needed) {
     const auto copy = [&](Range keys) {
       if (keys.empty()) return;
-      keys_.Extend(this->Stored(p_.key, keys, p_.width), keys.begin);
+      const StoredRows stored = this->Stored(p_.key, keys, p_.width);
+      keys_.Extend(stored, keys.begin);
+      if (scorer_.paired()) scorer_.PackKeys(stored, Paired(keys));
       Pack<T>::Copy(this->Stored(p_.value, keys, p_.value_width),
                     {values_ + At(keys) * value_stride_, value_stride_});
       Fill(d_keys_ + At(keys) * stride_, keys.size() * stride_, T{0});
@@ -206,8 +212,9 @@ class PanelProducts : public PairRows<T> {
     Foresee(prefetcher_, p_, pair->gradients.query, pair->example, own, heads);
   }
 
+  Scorer<T> scorer_;
   Staged<T> keys_;
-  T *values_, *d_keys_, *d_values_;                               // [key][column]
+  T *paired_keys_, *values_, *d_keys_, *d_values_;                               // [key][column]
   T *queries_by_lane_, *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
 };
 

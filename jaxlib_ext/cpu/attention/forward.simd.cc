@@ -3,6 +3,7 @@
 #include "jaxlib_ext/cpu/attention/dropout.h"
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
+#include "jaxlib_ext/cpu/attention/scorer.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
 #include "jaxlib_ext/cpu/attention/staging.h"
 #include "jaxlib_ext/cpu/cache.h"
@@ -31,12 +32,13 @@ class Block {
  public:
   Block(Arena& arena, const BlockShape& shape)
       : p_(shape.problem),
+        scorer_(p_),
         states_(arena.Take<State>(shape.panels)),
         queries_(arena.Take<T>(shape.panels * kWidth, p_.width)),
         sums_(arena.Take<T>(shape.panels * kWidth, p_.value_width)),
         logits_(arena.Take<T>(kKeyTile, kWidth)),
         spare_(arena.Take<T>(kKeyTile, kWidth)),
-        keys_(arena.Take<T>(kKeyTile, Skewed<T>(p_.width))),
+        keys_(arena.Take<T>(kKeyTile, scorer_.key_stride())),
         values_(arena, kKeyTile, p_.value_width) {}
 
   // `next` is the task that this worker will probably get next.
@@ -64,8 +66,7 @@ class Block {
         if (!staged) {
           char* starts[kKeyTile];
           const Panel<T>& panel = state->panel;
-          Pack<T>::Copy(panel.KeyRows(p_, key, key_head, range, p_.width, starts),
-                        {keys_, Skewed<T>(p_.width)});
+          scorer_.PackKeys(panel.KeyRows(p_, key, key_head, range, p_.width, starts), keys_);
           values_.Read(panel.KeyRows(p_, value, key_head, range, p_.value_width, starts),
                        range.begin);
           staged = true;
@@ -77,7 +78,7 @@ class Block {
           ForeseeKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}),
                       {key_head, key_head + 1});
         }
-        Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * Skewed<T>(p_.width));
+        Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * scorer_.key_stride());
       }
     });
     for (State* state = states_; state < states_ + panels; ++state) Finish(*state);
@@ -114,14 +115,12 @@ class Block {
     state.started = false;
     if (state.panel.seen_by_any.empty()) return;
     char* starts[kWidth];
-    Pack<T>::Transposed(state.panel.QueryRows(p_, p_.query, p_.width, starts),
-                        {state.queries, kWidth}, p_.scale);
+    scorer_.PackQueries(state.panel.QueryRows(p_, p_.query, p_.width, starts), state.queries);
   }
 
   void Attend(State& state, const Tile<T>& tile, const T* keys) {
     const int64_t count = tile.keys().size(), vectors = state.panel.vectors;
-    Multiply<T>(count, vectors, p_.width, {keys, Skewed<T>(p_.width), 1}, {state.queries, kWidth},
-                {logits_, kWidth}, Update::kOverwrite, &prefetcher_);
+    scorer_.Score(count, keys, vectors, state.queries, logits_, &prefetcher_);
     tile.Finish(logits_, spare_);
     if (!values_.finite()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
     state.softmax.Update(p_, vectors, count, logits_);
@@ -154,6 +153,7 @@ class Block {
   }
 
   const AttentionProblem& p_;
+  Scorer<T> scorer_;
   State* states_;
   T *queries_, *sums_, *logits_, *spare_, *keys_;
   Staged<T> values_;

@@ -103,6 +103,8 @@ AttentionProblem ReadProblem(Call& call, Tensor output) {
     CheckFloating(floating, p.compute);
   }
   CheckType(p.mask, {Type::kBool});
+  p.bfloat16_products = SelectedHasBfloat16Products() && p.query.type == Type::kBfloat16 &&
+                        p.key.type == Type::kBfloat16;
 
   p.left_window = ReadWindow(call, "left_window");
   p.right_window = ReadWindow(call, "right_window");

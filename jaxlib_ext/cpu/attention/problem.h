@@ -11,6 +11,7 @@ struct AttentionProblem {
   int64_t queries, keys, heads, key_heads, width, value_width;
   int64_t group;  // Query heads for each key head.
   Type compute;
+  bool bfloat16_products;  // Whether to multiply queries and keys without widening them.
 
   Tensor query;                       // (T, N, width)
   Tensor key;                         // (S, K, width)

@@ -1,10 +1,14 @@
 #include "jaxlib_ext/cpu/matmul/multiply.h"
 
+#include "jaxlib_ext/cpu/matmul/pairs.h"
+
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
 // Far enough to hide the wait for the shared cache, and near enough to stay in the core's.
 constexpr int64_t kStreamBytesAhead = 32 << 10;
+
+enum class Kind { kPlain, kStreamed, kPairs };
 
 // The next address of a streamed b to ask for, and how far that moves with each step of depth.
 struct Ahead {
@@ -20,12 +24,12 @@ struct Product {
   Rows<T> c;
   Update update;
   Prefetcher* prefetcher;
-  const T* column_scale;
+  const T* column_scale;  // For kPairs, one for all columns.
   Ahead ahead;
 };
 
 // The microkernel: Height x Width vectors of sums stay in registers for the whole depth.
-template <int Height, int Width, bool Streamed, class T>
+template <int Height, int Width, Kind kKind, class T>
 JAX_EXT_INLINE void MultiplyTile(int64_t depth, Scalars<T> a, Rows<const T> b, Rows<T> c,
                                  Update update, const T* column_scale, Ahead& ahead) {
   Vector<T> sums[Height][Width];
@@ -40,15 +44,22 @@ JAX_EXT_INLINE void MultiplyTile(int64_t depth, Scalars<T> a, Rows<const T> b, R
   };
   each_sum([](Vector<T>& sum, int, int) { sum = Vector<T>{}; });
   for (; depth > 0; --depth, a.data += a.column_stride, b.data += b.stride) {
-    if constexpr (Streamed) {
+    if constexpr (kKind == Kind::kStreamed) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
       ahead.address += ahead.step;
     }
     each_sum([&](Vector<T>& sum, int row, int column) {
-      sum = MultiplyAdd(Splat(a.data[row * a.row_stride]), Load(b.data + column), sum);
+      if constexpr (kKind == Kind::kPairs) {
+        sum = AddPairProducts(a.data + row * a.row_stride, Load(b.data + column), sum);
+      } else {
+        sum = MultiplyAdd(Splat(a.data[row * a.row_stride]), Load(b.data + column), sum);
+      }
     });
   }
-  if (update == Update::kAdd && column_scale) {
+  if constexpr (kKind == Kind::kPairs) {
+    const T factor = *column_scale;
+    if (factor != 1) each_sum([&](Vector<T>& sum, int, int) { sum *= factor; });
+  } else if (update == Update::kAdd && column_scale) {
     each_sum([&](Vector<T>& sum, int row, int column) {
       sum = MultiplyAdd(Load(c.data + row * c.stride + column), Load(column_scale + column), sum);
     });
@@ -61,16 +72,16 @@ JAX_EXT_INLINE void MultiplyTile(int64_t depth, Scalars<T> a, Rows<const T> b, R
       [&](Vector<T>& sum, int row, int column) { Store(c.data + row * c.stride + column, sum); });
 }
 
-template <int Height, int Width, bool Streamed, class T>
+template <int Height, int Width, Kind kKind, class T>
 [[gnu::noinline]] void MultiplyTiles(Product<T>& product, int64_t first_row, int64_t tiles) {
   auto [depth, a, b, c, update, prefetcher, column_scale, ahead] = product;
   a.data += first_row * a.row_stride, c.data += first_row * c.stride;
   for (; tiles > 0; --tiles, a.data += Height * a.row_stride, c.data += Height * c.stride) {
     // Two bytes for each cycle of arithmetic, which one core can get from memory.
     if (prefetcher) prefetcher->Advance(depth * Height * Width * kVectorBytes / 64);
-    MultiplyTile<Height, Width, Streamed>(depth, a, b, c, update, column_scale, ahead);
+    MultiplyTile<Height, Width, kKind>(depth, a, b, c, update, column_scale, ahead);
   }
-  if constexpr (Streamed) product.ahead.address = ahead.address;
+  if constexpr (kKind == Kind::kStreamed) product.ahead.address = ahead.address;
 }
 
 // As many rows as leave registers for the operands.
@@ -78,7 +89,7 @@ constexpr int TallestTile(int width) {
   return width <= kPanelVectors ? kTileRows : width == 3 ? 4 : width == 4 ? 2 : 1;
 }
 
-template <int Width, bool Streamed, class T>
+template <int Width, Kind kKind, class T>
 JAX_EXT_INLINE void MultiplyPanel(Product<T>& product, int64_t rows) {
   constexpr int kTallest = TallestTile(Width);
   // A very short tile has too few sums to hide their latency, so the last two share their rows.
@@ -89,7 +100,7 @@ JAX_EXT_INLINE void MultiplyPanel(Product<T>& product, int64_t rows) {
     const int64_t height = full_tiles ? kTallest : rest > kTallest ? (rest + 1) / 2 : rest;
     const int64_t tiles = full_tiles ? full_tiles : rest == 2 * height ? 2 : 1;
     WithConstant<kTallest>(height, [&](auto constant) {
-      MultiplyTiles<constant(), Width, Streamed>(product, first, tiles);
+      MultiplyTiles<constant(), Width, kKind>(product, first, tiles);
     });
     first += tiles * height;
   }
@@ -105,7 +116,7 @@ void Multiply(int64_t rows, int64_t vectors, int64_t depth, const Scalars<T>& a,
   while (vectors > 0) {
     const int64_t width = NextPanelVectors(vectors, PanelVectorsFor(rows));
     WithConstant<PanelVectorsFor(1)>(
-        width, [&](auto constant) { MultiplyPanel<constant(), false>(product, rows); });
+        width, [&](auto constant) { MultiplyPanel<constant(), Kind::kPlain>(product, rows); });
     vectors -= width;
     product.b.data += width * kLanes<T>;
     product.c.data += width * kLanes<T>;
@@ -126,11 +137,20 @@ void MultiplyStreamed(int64_t rows, int64_t vectors, int64_t depth, const Scalar
     Product<T> product{
         depth,        {a.data, a.row_stride, a.column_stride}, b, c, update, nullptr, nullptr,
         {next, share}};
-    if (vectors == kPanelVectors) return MultiplyPanel<kPanelVectors, true>(product, rows);
-    if (vectors == 3 && rows > 3) return MultiplyPanel<3, true>(product, rows);
+    if (vectors == kPanelVectors) return MultiplyPanel<kPanelVectors, Kind::kStreamed>(product, rows);
+    if (vectors == 3 && rows > 3) return MultiplyPanel<3, Kind::kStreamed>(product, rows);
   }
   Multiply(rows, vectors, depth, a, b, c, update);
 }
+
+#if defined(JAX_EXT_ISA_AVX512)
+void MultiplyPairs(int64_t rows, int64_t vectors, int64_t depth, const Scalars<float>& a,
+                   Rows<const float> b, Rows<float> c, float factor, Prefetcher* prefetcher) {
+  Product<float> product{depth, a, b, c, Update::kOverwrite, prefetcher, &factor, {}};
+  WithConstant<kPanelVectors>(
+      vectors, [&](auto constant) { MultiplyPanel<constant(), Kind::kPairs>(product, rows); });
+}
+#endif
 
 #define JAX_EXT_INSTANTIATE(T)                                                                 \
   template void Multiply(int64_t, int64_t, int64_t, const Scalars<T>&, Rows<const T>, Rows<T>, \
