@@ -46,7 +46,7 @@ struct Step : Lanes<T> {
   JAX_EXT_INLINE void Emit(Vector<T> value) const { this->Put(output, value); }
   // Holds a value for the second stage in place of a gate's input.
   JAX_EXT_INLINE void Keep(int gate, Vector<T> value) const {
-    Store(inputs + gate * stride + column, value);
+    this->Put(inputs + gate * stride, value);
   }
   JAX_EXT_INLINE Vector<T> Kept(int gate) const { return At(inputs, gate); }
   template <class... Planes>
@@ -167,7 +167,7 @@ class Forward {
           WeightRows(sequences_.weights, which ? offsets.hidden_bias : offsets.input_bias,
                      p_.traits.gates, p_.units);
       Pack<T>::Copy(bias.Block({0, bias.count}, task.units),
-                    {Bias(task, which), Padded<T>(task.units.size())});
+                    {Bias(task, which), task.units.size()});
     }
     const int64_t state = layer * p_.directions + task.direction;
     for (const States<T>& outputs : outputs_) outputs.Read(task, task.outputs, io_.h_0, state);
@@ -225,15 +225,15 @@ class Forward {
 
     const Series record = io_.saved.From(p_.RecordOffset(layer, task.direction));
     Step<T> row;
-    row.stride = Padded<T>(columns.size()), row.units = p_.units;
+    row.stride = columns.size(), row.units = p_.units;
     row.input_bias = Bias(task, 0);
     row.hidden_bias = Bias(task, 1);
     if (stage == 1) {
       const bool has_bias = p_.traits.second_stage == SecondStage::kLastGate;
       row.hidden_bias = has_bias ? row.hidden_bias + (p_.traits.gates - 1) * row.stride : zeros_;
     }
-    const int64_t input_width = p_.traits.gates * Padded<T>(task.units.size());
-    const int64_t product_width = (stage == 0 ? p_.traits.first_stage_gates() : 1) * row.stride;
+    const int64_t input_width = Padded<T>(p_.traits.gates * task.units.size());
+    const int64_t product_width = Padded<T>((stage == 0 ? p_.traits.first_stage_gates() : 1) * row.stride);
     for (int64_t rank = ranks.begin; rank < ranks.end; ++rank, products += product_width) {
       row.inputs = chunk + (unused.begin + rank - ranks.begin) * input_width;
       row.hidden = products;

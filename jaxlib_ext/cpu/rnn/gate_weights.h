@@ -6,7 +6,8 @@
 
 namespace jax_ext::JAX_EXT_ISA {
 
-// A product's columns are the part's units for each gate in turn, each padded to whole vectors.
+// A product's columns are the part's units for each gate in turn. Only the last is padded, so
+// the spare lanes of a gate's last vector hold anything.
 template <class T>
 class GateWeights {
  public:
@@ -15,8 +16,8 @@ class GateWeights {
       : matrix_(matrix),
         gates_(gates),
         units_(units),
-        stride_(Padded<T>(units.size())),
-        panels_(store.For(task, matrix.width, gates * stride_ / kLanes<T>)),
+        gate_rows_(matrix.count / gates),
+        panels_(store.For(task, matrix.width, VectorsIn<T>(gates * units.size()))),
         in_place_(in_place) {}
 
   // Packs one of `shares` shares.
@@ -26,13 +27,10 @@ class GateWeights {
     for (int64_t panel = which.begin; panel < which.end; ++panel) {
       const Range columns = panels_.Columns(panel);
       char* starts[PanelVectorsFor(1) * kLanes<T>];
-      for (int64_t first = columns.begin; first < columns.end; first += kLanes<T>) {
-        const int64_t gate = first / stride_, unit = first % stride_;
-        const StoredRows own = Gate(gate);
-        for (int lane = 0; lane < kLanes<T>; ++lane) {
-          starts[first - columns.begin + lane] =
-              unit + lane < units_.size() ? own[unit + lane] : nullptr;
-        }
+      int64_t gate = columns.begin / units_.size(), unit = columns.begin % units_.size();
+      for (int64_t column = 0; column < columns.size(); ++column) {
+        starts[column] = gate < gates_ ? matrix_[FirstRow(gate) + unit] : nullptr;
+        if (++unit == units_.size()) unit = 0, ++gate;
       }
       Pack<T>::Transposed(ListedRows(matrix_.type, columns.size(), matrix_.width, starts),
                           panels_.Panel(columns));
@@ -41,24 +39,22 @@ class GateWeights {
 
   // The rows of `a` are padded with zeros.
   void Apply(int64_t rows, Rows<const T> a, T* products) const {
-    const Rows<T> c{products, gates_ * stride_};
+    const int64_t units = units_.size();
+    const Rows<T> c{products, Padded<T>(gates_ * units)};
     if (!in_place_) return panels_.MultiplyInto(rows, {a.data, a.stride, 1}, c, Update::kOverwrite);
-    if (units_.size() < stride_) Fill(products, rows * c.stride, T{0});
-    for (int gate = 0; gate < gates_ && !units_.empty(); ++gate) {
-      FewRows<T>::MultiplyTransposed(rows, a, Gate(gate), products + gate * stride_, c.stride, 1);
+    for (int gate = 0; gate < gates_ && units > 0; ++gate) {
+      const StoredRows own = matrix_.Block({FirstRow(gate), FirstRow(gate) + units}, {0, matrix_.width});
+      FewRows<T>::MultiplyTransposed(rows, a, own, products + gate * units, c.stride, 1);
     }
   }
 
  private:
-  StoredRows Gate(int64_t gate) const {
-    const int64_t first = gate * (matrix_.count / gates_);
-    return matrix_.Block({first + units_.begin, first + units_.end}, {0, matrix_.width});
-  }
+  int64_t FirstRow(int64_t gate) const { return gate * gate_rows_ + units_.begin; }
 
   StoredRows matrix_;
   int gates_;
   Range units_;
-  int64_t stride_;
+  int64_t gate_rows_;
   Panels<T> panels_;
   bool in_place_;
 };
