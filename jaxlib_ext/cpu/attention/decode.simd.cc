@@ -14,11 +14,13 @@ namespace {
 constexpr int64_t kMinSplitKeys = 256;
 constexpr int64_t kEnoughTasks = 128;  // Not the thread count: splitting changes the rounding.
 
-// The heads are read in turn, so each of a tile's keys is a stream for the processor to foresee.
-// Short keys share their pages, and then a longer tile spreads its fixed cost.
+// A tile's values arrive while its keys are used, and both must stay in the core's cache.
 int64_t StreamTile(const AttentionProblem& p) {
+  constexpr int64_t kTileBytes = 64 << 10, kLeastKeys = 8;
   const int64_t key_bytes = p.key_heads * p.width * SizeOf(p.key.type);
-  return key_bytes <= 1024 ? kKeyTile : key_bytes <= 2048 ? kKeyTile / 2 : kKeyTile / 4;
+  int64_t keys = kKeyTile;
+  while (keys > kLeastKeys && key_bytes > kTileBytes / keys) keys /= 2;
+  return keys;
 }
 
 // A panel's result over some of the keys.
@@ -91,14 +93,9 @@ class Stream {
       const auto rows_of = [&](const Slice& slice, int64_t row, int64_t width) {
         return panel.KeyRows(p_, slice, panel.head[row] / p_.group, tile.keys(), width, key_starts);
       };
-      Prefetcher ahead;
-      const Range next = keys.Within({range.end, range.end + tile_});
-      const int64_t first_head = panel.head[0] / p_.group;
-      const Range key_heads{first_head, first_head + panel.rows / head_rows_};
-      if (!p_.page_table) Foresee(ahead, p_, p_.value, panel.example, tile.keys(), key_heads);
+      Lookahead ahead = AllHeads(panel, value, tile.keys().begin, p_.value_width);
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
-        ahead.Advance(count * p_.value_width * SizeOf(p_.value.type));
-        Score(row, rows_of(key, row, p_.width));
+        Score(row, rows_of(key, row, p_.width), ahead);
       }
       tile.Finish(logits_, spare_);
       if (tile.MayExclude()) std::memcpy(spare_, logits_, count * kWidth * sizeof(T));
@@ -107,10 +104,9 @@ class Stream {
       for (int64_t row = 0; row < panel.rows; ++row) {
         result.ScaleRow(row, result.softmax->rescale[row]);
       }
-      if (!p_.page_table) Foresee(ahead, p_, p_.key, panel.example, next, key_heads);
+      ahead = AllHeads(panel, key, Min(range.end, keys.end - 1), p_.width);
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
-        ahead.Advance(next.size() * p_.width * SizeOf(p_.key.type));
-        Sum(row, tile, rows_of(value, row, p_.value_width), result);
+Sum(row, tile, rows_of(value, row, p_.value_width), result, ahead);
       }
     });
   }
@@ -118,16 +114,23 @@ class Stream {
  private:
   static constexpr int kWidth = kPanelRows<T>;
 
-  void Score(int64_t row, StoredRows keys) const {
+  // The panel's heads of the keys or values from `first` on.
+  Lookahead AllHeads(const Panel<T>& panel, const Slice& slice, int64_t first, int64_t width) const {
+    const int64_t slot = p_.page_table ? Max(0, panel.Slot(p_, first)) : first;
+    return {slice.At(slot, panel.head[0] / p_.group), slice.stride[0],
+            panel.rows / head_rows_ * width * SizeOf(slice.type)};
+  }
+
+  void Score(int64_t row, StoredRows keys, Lookahead& ahead) const {
     if (keys.starts) {
       Pack<T>::Copy(keys, {keys_, stride_});
       keys = AsStored<T>({keys_, stride_}, keys.count, keys.width);
     }
     FewRows<T>::MultiplyTransposed(head_rows_, {queries_ + row * stride_, stride_}, keys,
-                                   logits_ + row, 1, kWidth);
+                                   logits_ + row, 1, kWidth, &ahead);
   }
 
-  void Sum(int64_t row, const Tile<T>& tile, StoredRows values, const Partial<T>& result) {
+  void Sum(int64_t row, const Tile<T>& tile, StoredRows values, const Partial<T>& result, Lookahead& ahead) {
     const int64_t first = tile.keys().begin;
     if (tile.MayExclude() || values.starts) {
       values_.Read(values, first);
@@ -135,7 +138,7 @@ class Stream {
       values = AsStored<T>({copy, values_.stride()}, values.count, result.stride);
     }
     T* sums = result.sums + row * result.stride;
-    FewRows<T>::MultiplyAdd(head_rows_, {logits_ + row, 1, kWidth}, values, {sums, result.stride});
+    FewRows<T>::MultiplyAdd(head_rows_, {logits_ + row, 1, kWidth}, values, {sums, result.stride}, &ahead);
     if (tile.MayExclude() && !values_.finite()) {
       values_.AddLeftOut(tile.keys(), head_rows_, spare_ + row, sums, result.stride, 1);
     }

@@ -6,15 +6,17 @@
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
-// Calls function(format, height, first) for groups of 4, 2 and 1 rows. The height is a constant.
+// Calls function(format, height, first, ahead) for groups of 4, 2 and 1 rows. The height is a constant.
 template <class T, class Function>
-JAX_EXT_INLINE void EachGroup(int64_t rows, Type type, const Function& function) {
-  WithFormat<T>(type, [&](auto format) {
+JAX_EXT_INLINE void EachGroup(int64_t rows, const StoredRows& b, Lookahead* ahead, const Function& function) {
+  WithFormat<T>(b.type, [&](auto format) {
     for (int64_t first = 0; first < rows;) {
       WithConstant<(kLanes<T> >= 4 ? 3 : 2)>(
           rows - first >= 4 ? 3 : Min(rows - first, 2), [&](auto order) {
             constexpr int kHeight = 1 << (order() - 1);
-            function(format, std::integral_constant<int, kHeight>{}, first);
+            Lookahead following(b.first, b.stride_bytes, b.width * SizeOf(b.type));
+            following.SkipRows(kLanes<T> / kHeight);
+            function(format, std::integral_constant<int, kHeight>{}, first, ahead && first == 0 ? *ahead : following);
             first += kHeight;
           });
     }
@@ -24,7 +26,8 @@ JAX_EXT_INLINE void EachGroup(int64_t rows, Type type, const Function& function)
 // Height rows of `a` against as many rows of b as make one vector of results.
 template <int Height, class Format, class T>
 void DotProducts(Format format, Rows<const T> a, const StoredRows& b, T* c, int64_t c_row_stride,
-                 int64_t c_column_stride) {
+                 int64_t c_column_stride, Lookahead& lookahead) {
+  Lookahead ahead = lookahead;  // A copy stays in registers.
   constexpr int kOthers = kLanes<T> / Height;
   const int64_t count = b.count, width = b.width;
   for (int64_t first = 0; first < count; first += kOthers) {
@@ -35,15 +38,8 @@ void DotProducts(Format format, Rows<const T> a, const StoredRows& b, T* c, int6
     Vector<T> sums[kLanes<T>];
     JAX_EXT_UNROLL
     for (int i = 0; i < kLanes<T>; ++i) sums[i] = Vector<T>{};
-    // The rows are too many and too short for the processor to foresee those that follow.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(others[0]) + kOthers * b.stride_bytes;
     EachVector<T>(width, [&](int64_t at, int64_t end) __attribute__((always_inline)) {
-      constexpr int kBytes = kOthers * sizeof(typename Format::Raw);
-      JAX_EXT_UNROLL
-      for (int line = 0; line < kBytes; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
-      }
-      ahead += kBytes;
+      ahead.Advance<kOthers * sizeof(typename Format::Raw)>();
       JAX_EXT_UNROLL
       for (int j = 0; j < kOthers; ++j) {
         const Vector<T> other = Read(format, others[j], at, end);
@@ -63,17 +59,20 @@ void DotProducts(Format format, Rows<const T> a, const StoredRows& b, T* c, int6
       }
     }
   }
+  lookahead = ahead;
 }
 
 // Height rows of c, in Width vectors from `column` on, of which the last stops at `end`.
 template <int Height, int Width, class Format, class T>
 JAX_EXT_INLINE void AddWeightedRows(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c,
-                                    int64_t column, int64_t end) {
+                                    int64_t column, int64_t end, Lookahead& lookahead) {
+  Lookahead ahead = lookahead;
   Vector<T> sums[Height * Width];
   JAX_EXT_UNROLL
   for (int i = 0; i < Height * Width; ++i) sums[i] = Vector<T>{};
   const char* row = b.first;
   for (int64_t left = b.count; left > 0; --left, row += b.stride_bytes, a.data += a.column_stride) {
+    ahead.Advance<Width * sizeof(typename Format::Raw)>();
     JAX_EXT_UNROLL
     for (int j = 0; j < Width; ++j) {
       const Vector<T> value = Read(format, row, column + j * kLanes<T>, end);
@@ -89,19 +88,20 @@ JAX_EXT_INLINE void AddWeightedRows(Format format, Scalars<T> a, const StoredRow
     T* total = c.data + i / Width * c.stride + column + i % Width * kLanes<T>;
     Store(total, Load(total) + sums[i]);
   }
+  lookahead = ahead;
 }
 
 // From `column` on, in the widest strips that fit.
 template <int Height, int Width, class Format, class T>
-void AddStrips(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c, int64_t column) {
+void AddStrips(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c, int64_t column, Lookahead& ahead) {
   for (constexpr int64_t kStrip = Width * kLanes<T>; column + kStrip <= b.width; column += kStrip) {
-    AddWeightedRows<Height, Width>(format, a, b, c, column, column + kStrip);
+    AddWeightedRows<Height, Width>(format, a, b, c, column, column + kStrip, ahead);
   }
   if (column == b.width) return;
   if constexpr (Width > 1) {
-    AddStrips<Height, Width / 2>(format, a, b, c, column);
+    AddStrips<Height, Width / 2>(format, a, b, c, column, ahead);
   } else {
-    AddWeightedRows<Height, 1>(format, a, b, c, column, b.width);
+    AddWeightedRows<Height, 1>(format, a, b, c, column, b.width, ahead);
   }
 }
 
@@ -109,20 +109,20 @@ void AddStrips(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c, int6
 
 template <class T>
 void FewRows<T>::MultiplyTransposed(int64_t rows, Rows<const T> a, const StoredRows& b, T* c,
-                                    int64_t c_row_stride, int64_t c_column_stride) {
-  EachGroup<T>(rows, b.type, [&](auto format, auto height, int64_t first) {
+                                    int64_t c_row_stride, int64_t c_column_stride, Lookahead* ahead) {
+  EachGroup<T>(rows, b, ahead, [&](auto format, auto height, int64_t first, Lookahead& next) {
     DotProducts<height()>(format, Rows<const T>{a.data + first * a.stride, a.stride}, b,
-                          c + first * c_row_stride, c_row_stride, c_column_stride);
+                          c + first * c_row_stride, c_row_stride, c_column_stride, next);
   });
 }
 
 template <class T>
-void FewRows<T>::MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c) {
-  EachGroup<T>(rows, b.type, [&](auto format, auto height, int64_t first) {
+void FewRows<T>::MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c, Lookahead* ahead) {
+  EachGroup<T>(rows, b, ahead, [&](auto format, auto height, int64_t first, Lookahead& next) {
     constexpr int kWidth = Min(8, kRegisters / 2 / height());
     AddStrips<height(), kWidth>(
         format, Scalars<T>{a.data + first * a.row_stride, a.row_stride, a.column_stride}, b,
-        Rows<T>{c.data + first * c.stride, c.stride}, 0);
+        Rows<T>{c.data + first * c.stride, c.stride}, 0, next);
   });
 }
 

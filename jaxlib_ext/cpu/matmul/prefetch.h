@@ -37,4 +37,27 @@ class Prefetcher {
   int count_ = 0;
 };
 
+// For products that wait for memory: they ask for as much as they read, line by line. Asked for in
+// bursts, memory and arithmetic would take turns. It may run past the rows, as a hint cannot fault.
+class Lookahead {
+ public:
+  // Rows of `bytes` bytes.
+  Lookahead(const char* first, int64_t stride, int64_t bytes)
+      : at_(reinterpret_cast<uintptr_t>(first)), end_(at_ + bytes), stride_(stride), gap_(stride - bytes) {}
+
+  template <int Bytes>
+  JAX_EXT_INLINE void Advance() {
+    JAX_EXT_UNROLL
+    for (int line = 0; line < Bytes; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + line), 0, 2);
+    }
+    if ((at_ += Bytes) >= end_) at_ += gap_, end_ += stride_;
+  }
+
+  void SkipRows(int64_t rows) { at_ += rows * stride_, end_ += rows * stride_; }
+
+ private:
+  uintptr_t at_, end_, stride_, gap_;
+};
+
 }  // namespace jax_ext::JAX_EXT_ISA
