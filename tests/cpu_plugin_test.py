@@ -51,8 +51,14 @@ class LoadingTest(harness.TestCase):
 
   def test_instruction_sets_differ(self):
     """Otherwise the runs on each of them would prove nothing."""
-    counts = [_cpu.spin_multiply_adds(1) for _ in harness.variants("cpu")]
-    self.assertLen(set(counts), len(counts))
+    x = np.random.default_rng(0).standard_normal((1, 64, 1, 40)).astype(jnp.bfloat16)
+
+    def signature():
+      _, log_sum_exp = nn.dot_product_attention(x, x, x, return_residual=True)
+      return _cpu.spin_multiply_adds(1), np.asarray(log_sum_exp).tobytes()
+
+    signatures = [signature() for _ in harness.variants("cpu")]
+    self.assertLen(set(signatures), len(signatures))
 
   def test_wide_instructions_stay_in_their_own_namespaces(self):
     """An inline function shared with the baseline could crash an older processor."""

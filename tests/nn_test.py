@@ -199,6 +199,16 @@ class ExtremesTest(AttentionTestCase):
     bias = np.random.default_rng(0).standard_normal((20, 30), np.float32)
     self.check(sized(1, 20, 30, 1, 1, 4, scale=scale, bias=bias, is_causal=True), implementation)
 
+  @harness.product(
+    size_and_scale=((1, 0.0), (1, -0.3), (1e5, 0.3), (1e20, 3e-38)), implementation=harness.FUSED
+  )
+  def test_bfloat16_products_take_any_scale(self, size_and_scale, implementation):
+    size, scale = size_and_scale
+    case = sized(1, 20, 70, 1, 1, 33, dtype=jnp.bfloat16, scale=scale, is_causal=True)
+    for name in ("query", "key"):
+      case.arrays[name] = (case.arrays[name] * size).astype(jnp.bfloat16)
+    self.check(case, implementation)
+
   @each_implementation
   def test_a_scale_that_overflows_the_logits_picks_the_best_key(self, implementation):
     query, key, value = column(10), column(5, 7, -6), column(1, 2, 6)

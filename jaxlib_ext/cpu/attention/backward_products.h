@@ -141,8 +141,8 @@ class PanelProducts : public PairRows<T> {
 
   void Score(Range keys, T* logits) {
     Stage(keys);
-    scorer_.Score(keys.size(), scorer_.paired() ? Paired(keys) : keys_.Exact(keys.begin), panel.vectors,
-                  queries_by_lane_, logits, &prefetcher_);
+    scorer_.Score(keys.size(), scorer_.paired() ? Paired(keys) : keys_.Exact(keys.begin),
+                  panel.vectors, queries_by_lane_, logits, &prefetcher_);
   }
   void ScoreValues(Range keys, T* d_weights) {
     Multiply<T>(keys.size(), panel.vectors, p_.value_width,
@@ -214,7 +214,7 @@ class PanelProducts : public PairRows<T> {
 
   Scorer<T> scorer_;
   Staged<T> keys_;
-  T *paired_keys_, *values_, *d_keys_, *d_values_;                               // [key][column]
+  T *paired_keys_, *values_, *d_keys_, *d_values_;                // [key][column]
   T *queries_by_lane_, *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
 };
 

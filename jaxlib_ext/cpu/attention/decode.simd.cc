@@ -106,7 +106,7 @@ class Stream {
       }
       ahead = AllHeads(panel, key, Min(range.end, keys.end - 1), p_.width);
       for (int64_t row = 0; row < panel.rows; row += head_rows_) {
-Sum(row, tile, rows_of(value, row, p_.value_width), result, ahead);
+        Sum(row, tile, rows_of(value, row, p_.value_width), result, ahead);
       }
     });
   }
@@ -115,7 +115,8 @@ Sum(row, tile, rows_of(value, row, p_.value_width), result, ahead);
   static constexpr int kWidth = kPanelRows<T>;
 
   // The panel's heads of the keys or values from `first` on.
-  Lookahead AllHeads(const Panel<T>& panel, const Slice& slice, int64_t first, int64_t width) const {
+  Lookahead AllHeads(const Panel<T>& panel, const Slice& slice, int64_t first,
+                     int64_t width) const {
     const int64_t slot = p_.page_table ? Max(0, panel.Slot(p_, first)) : first;
     return {slice.At(slot, panel.head[0] / p_.group), slice.stride[0],
             panel.rows / head_rows_ * width * SizeOf(slice.type)};
@@ -130,7 +131,8 @@ Sum(row, tile, rows_of(value, row, p_.value_width), result, ahead);
                                    logits_ + row, 1, kWidth, &ahead);
   }
 
-  void Sum(int64_t row, const Tile<T>& tile, StoredRows values, const Partial<T>& result, Lookahead& ahead) {
+  void Sum(int64_t row, const Tile<T>& tile, StoredRows values, const Partial<T>& result,
+           Lookahead& ahead) {
     const int64_t first = tile.keys().begin;
     if (tile.MayExclude() || values.starts) {
       values_.Read(values, first);
@@ -138,7 +140,8 @@ Sum(row, tile, rows_of(value, row, p_.value_width), result, ahead);
       values = AsStored<T>({copy, values_.stride()}, values.count, result.stride);
     }
     T* sums = result.sums + row * result.stride;
-    FewRows<T>::MultiplyAdd(head_rows_, {logits_ + row, 1, kWidth}, values, {sums, result.stride}, &ahead);
+    FewRows<T>::MultiplyAdd(head_rows_, {logits_ + row, 1, kWidth}, values, {sums, result.stride},
+                            &ahead);
     if (tile.MayExclude() && !values_.finite()) {
       values_.AddLeftOut(tile.keys(), head_rows_, spare_ + row, sums, result.stride, 1);
     }

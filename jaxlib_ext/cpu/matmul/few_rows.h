@@ -11,9 +11,11 @@ template <class T>
 struct FewRows {
   // c[i * c_row_stride + j * c_column_stride] = a[i] . b[j]. The rows of `a` are padded with zeros.
   static void MultiplyTransposed(int64_t rows, Rows<const T> a, const StoredRows& b, T* c,
-                                 int64_t c_row_stride, int64_t c_column_stride, Lookahead* ahead = nullptr);
+                                 int64_t c_row_stride, int64_t c_column_stride,
+                                 Lookahead* ahead = nullptr);
   // c += a b.
-  static void MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c, Lookahead* ahead = nullptr);
+  static void MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c,
+                          Lookahead* ahead = nullptr);
 };
 
 }  // namespace jax_ext::JAX_EXT_ISA

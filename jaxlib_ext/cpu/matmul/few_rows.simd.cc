@@ -6,9 +6,11 @@
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
-// Calls function(format, height, first, ahead) for groups of 4, 2 and 1 rows. The height is a constant.
+// Calls function(format, height, first, ahead) for groups of 4, 2 and 1 rows. The height is a
+// constant.
 template <class T, class Function>
-JAX_EXT_INLINE void EachGroup(int64_t rows, const StoredRows& b, Lookahead* ahead, const Function& function) {
+JAX_EXT_INLINE void EachGroup(int64_t rows, const StoredRows& b, Lookahead* ahead,
+                              const Function& function) {
   WithFormat<T>(b.type, [&](auto format) {
     for (int64_t first = 0; first < rows;) {
       WithConstant<(kLanes<T> >= 4 ? 3 : 2)>(
@@ -16,7 +18,8 @@ JAX_EXT_INLINE void EachGroup(int64_t rows, const StoredRows& b, Lookahead* ahea
             constexpr int kHeight = 1 << (order() - 1);
             Lookahead following(b.first, b.stride_bytes, b.width * SizeOf(b.type));
             following.SkipRows(kLanes<T> / kHeight);
-            function(format, std::integral_constant<int, kHeight>{}, first, ahead && first == 0 ? *ahead : following);
+            function(format, std::integral_constant<int, kHeight>{}, first,
+                     ahead && first == 0 ? *ahead : following);
             first += kHeight;
           });
     }
@@ -93,7 +96,8 @@ JAX_EXT_INLINE void AddWeightedRows(Format format, Scalars<T> a, const StoredRow
 
 // From `column` on, in the widest strips that fit.
 template <int Height, int Width, class Format, class T>
-void AddStrips(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c, int64_t column, Lookahead& ahead) {
+void AddStrips(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c, int64_t column,
+               Lookahead& ahead) {
   for (constexpr int64_t kStrip = Width * kLanes<T>; column + kStrip <= b.width; column += kStrip) {
     AddWeightedRows<Height, Width>(format, a, b, c, column, column + kStrip, ahead);
   }
@@ -109,7 +113,8 @@ void AddStrips(Format format, Scalars<T> a, const StoredRows& b, Rows<T> c, int6
 
 template <class T>
 void FewRows<T>::MultiplyTransposed(int64_t rows, Rows<const T> a, const StoredRows& b, T* c,
-                                    int64_t c_row_stride, int64_t c_column_stride, Lookahead* ahead) {
+                                    int64_t c_row_stride, int64_t c_column_stride,
+                                    Lookahead* ahead) {
   EachGroup<T>(rows, b, ahead, [&](auto format, auto height, int64_t first, Lookahead& next) {
     DotProducts<height()>(format, Rows<const T>{a.data + first * a.stride, a.stride}, b,
                           c + first * c_row_stride, c_row_stride, c_column_stride, next);
@@ -117,7 +122,8 @@ void FewRows<T>::MultiplyTransposed(int64_t rows, Rows<const T> a, const StoredR
 }
 
 template <class T>
-void FewRows<T>::MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c, Lookahead* ahead) {
+void FewRows<T>::MultiplyAdd(int64_t rows, const Scalars<T>& a, const StoredRows& b, Rows<T> c,
+                             Lookahead* ahead) {
   EachGroup<T>(rows, b, ahead, [&](auto format, auto height, int64_t first, Lookahead& next) {
     constexpr int kWidth = Min(8, kRegisters / 2 / height());
     AddStrips<height(), kWidth>(

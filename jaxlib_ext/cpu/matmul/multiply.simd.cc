@@ -137,7 +137,8 @@ void MultiplyStreamed(int64_t rows, int64_t vectors, int64_t depth, const Scalar
     Product<T> product{
         depth,        {a.data, a.row_stride, a.column_stride}, b, c, update, nullptr, nullptr,
         {next, share}};
-    if (vectors == kPanelVectors) return MultiplyPanel<kPanelVectors, Kind::kStreamed>(product, rows);
+    if (vectors == kPanelVectors)
+      return MultiplyPanel<kPanelVectors, Kind::kStreamed>(product, rows);
     if (vectors == 3 && rows > 3) return MultiplyPanel<3, Kind::kStreamed>(product, rows);
   }
   Multiply(rows, vectors, depth, a, b, c, update);

@@ -1,5 +1,6 @@
 // Products of bfloat16 matrices by AVX512-BF16, which multiplies two steps of depth at once. Each
-// product is exact and the sums are float32. A float here holds the bits of two neighbours in depth.
+// product is exact and the sums are float32. A float here holds the bits of two neighbours in
+// depth.
 #pragma once
 
 #include "jaxlib_ext/cpu/matmul/pack.h"

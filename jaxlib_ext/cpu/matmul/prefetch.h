@@ -43,7 +43,10 @@ class Lookahead {
  public:
   // Rows of `bytes` bytes.
   Lookahead(const char* first, int64_t stride, int64_t bytes)
-      : at_(reinterpret_cast<uintptr_t>(first)), end_(at_ + bytes), stride_(stride), gap_(stride - bytes) {}
+      : at_(reinterpret_cast<uintptr_t>(first)),
+        end_(at_ + bytes),
+        stride_(stride),
+        gap_(stride - bytes) {}
 
   template <int Bytes>
   JAX_EXT_INLINE void Advance() {

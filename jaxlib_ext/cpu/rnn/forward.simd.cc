@@ -233,7 +233,8 @@ class Forward {
       row.hidden_bias = has_bias ? row.hidden_bias + (p_.traits.gates - 1) * row.stride : zeros_;
     }
     const int64_t input_width = Padded<T>(p_.traits.gates * task.units.size());
-    const int64_t product_width = Padded<T>((stage == 0 ? p_.traits.first_stage_gates() : 1) * row.stride);
+    const int64_t product_width =
+        Padded<T>((stage == 0 ? p_.traits.first_stage_gates() : 1) * row.stride);
     for (int64_t rank = ranks.begin; rank < ranks.end; ++rank, products += product_width) {
       row.inputs = chunk + (unused.begin + rank - ranks.begin) * input_width;
       row.hidden = products;

@@ -43,7 +43,8 @@ class GateWeights {
     const Rows<T> c{products, Padded<T>(gates_ * units)};
     if (!in_place_) return panels_.MultiplyInto(rows, {a.data, a.stride, 1}, c, Update::kOverwrite);
     for (int gate = 0; gate < gates_ && units > 0; ++gate) {
-      const StoredRows own = matrix_.Block({FirstRow(gate), FirstRow(gate) + units}, {0, matrix_.width});
+      const StoredRows own =
+          matrix_.Block({FirstRow(gate), FirstRow(gate) + units}, {0, matrix_.width});
       FewRows<T>::MultiplyTransposed(rows, a, own, products + gate * units, c.stride, 1);
     }
   }
