@@ -22,10 +22,10 @@ from jaxlib_ext import _cpu
 
 Shape = attention_peers.Shape | recurrent_peers.Shape
 _ONE_HEAD = attention_peers.Shape("one head, 4,096 tokens", 1, 4096, 4096, 1, 1, 64, causal=True)
-_NAMED = {shape.name: shape for shape in (*attention.SHAPES, *recurrent.SHAPES)}
+NAMED = {shape.name: shape for shape in (*attention.SHAPES, *recurrent.SHAPES)}
 
 
-def _ours(shape: Shape, training: bool) -> tuple[timing.Contender, float]:
+def ours(shape: Shape, training: bool) -> tuple[timing.Contender, float]:
   """The call and its arithmetic."""
   if isinstance(shape, recurrent_peers.Shape):
     problem = recurrent_peers.Problem("LSTM", shape)
@@ -35,7 +35,7 @@ def _ours(shape: Shape, training: bool) -> tuple[timing.Contender, float]:
 
 
 def _threads(shape: Shape, training: bool, rounds: int) -> str:
-  shared, _ = _ours(shape, training)
+  shared, _ = ours(shape, training)
 
   def alone() -> object:
     _cpu.force_thread_count(1)
@@ -50,7 +50,7 @@ def _threads(shape: Shape, training: bool, rounds: int) -> str:
 
 def _when_busy(shape: Shape, rounds: int) -> str:
   """A fair share of the cores would double the time. Spinning on a lost core would do far worse."""
-  contenders = {"ours": _ours(shape, False)[0]}
+  contenders = {"ours": ours(shape, False)[0]}
   idle = timing.race(contenders, rounds, None)["ours"]
   others = [
     subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(machine.CORES)
@@ -65,20 +65,20 @@ def _when_busy(shape: Shape, rounds: int) -> str:
 
 def _growth(shape: Shape, fields: tuple[str, ...], training: bool, rounds: int) -> str:
   grown = dataclasses.replace(shape, **{field: 10 * getattr(shape, field) for field in fields})
-  (small, little), (large, much) = _ours(shape, training), _ours(grown, training)
+  (small, little), (large, much) = ours(shape, training), ours(grown, training)
   seconds = timing.race({"small": small, "large": large}, rounds, None)
   return f"{seconds['large'] / seconds['small'] / (much / little):.2f}×"
 
 
 def tables(rounds: int) -> Iterator[str]:
-  shapes = [_NAMED["gpt2"], _NAMED["gqa"], _ONE_HEAD, *map(_NAMED.get, ("tagger", "lm", "speech"))]
+  shapes = [NAMED["gpt2"], NAMED["gqa"], _ONE_HEAD, *map(NAMED.get, ("tagger", "lm", "speech"))]
   lines = [
     [shape.name, *(_threads(shape, training, rounds) for training in (False, True))]
     for shape in tqdm.tqdm(shapes, "threads", leave=False, disable=None)
   ]
   yield report.markdown([f"{machine.CORES} threads over one", "forward", "training step"], lines)
 
-  lines = [[name, _when_busy(_NAMED[name], rounds)] for name in ("gpt2", "stream", "lm")]
+  lines = [[name, _when_busy(NAMED[name], rounds)] for name in ("gpt2", "stream", "lm")]
   yield report.markdown(["forward, beside a busy process on every core", "time over idle"], lines)
 
   causal = attention_peers.Shape("", 1, 512, 512, 4, 4, 64, causal=True)
