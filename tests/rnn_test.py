@@ -143,11 +143,6 @@ if harness.DEVICE in ("cuda", "rocm"):
   class VendorTest(recurrent_contract.VendorContract):
     implementation = {"cuda": "cudnn", "rocm": "miopen"}[harness.DEVICE]
 
-    @parameterized.product(kind=("lstm", "gru", "elman_tanh"), units=(128, 129, 192, 256, 384))
-    def test_layers_that_just_fit_on_the_chip(self, kind, units):
-      case = sized(KINDS[kind](9, units, 2, bidirectional=True), 5, 7)
-      self.check(case, self.implementation)
-
 
 if __name__ == "__main__":
   absltest.main()

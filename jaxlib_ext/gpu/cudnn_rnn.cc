@@ -2,7 +2,6 @@
 #include <cuda_runtime_api.h>
 #include <cudnn.h>
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "jaxlib_ext/gpu/resources.h"
@@ -22,10 +21,8 @@ void CheckStatus(cudnnStatus_t status, const char* function) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   char detail[1024] = "";
   cudnnGetLastErrorString(detail, sizeof(detail));
-  const std::string message = std::string(function) + " failed with " +
-                              cudnnGetErrorString(status) + (*detail ? ": " : "") + detail;
-  if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) throw Unsupported(message);
-  throw std::runtime_error(message);
+  throw std::runtime_error(std::string(function) + " failed with " + cudnnGetErrorString(status) +
+                           (*detail ? ": " : "") + detail);
 }
 
 using RnnDescription = Owned<cudnnRNNDescriptor_t, cudnnDestroyRNNDescriptor>;
@@ -60,15 +57,13 @@ cudnnMathType_t MathType(const RnnDescriptor& model) {
                                                                  : CUDNN_DEFAULT_MATH;
 }
 
-RnnDescription DescribeRnn(const RnnDescriptor& model, Algorithm algorithm) {
+RnnDescription DescribeRnn(const RnnDescriptor& model) {
   constexpr cudnnRNNMode_t kCells[] = {CUDNN_RNN_RELU, CUDNN_RNN_TANH, CUDNN_LSTM, CUDNN_GRU};
   cudnnRNNDescriptor_t created = nullptr;
   JAX_EXT_CALL(cudnnCreateRNNDescriptor, &created);
   RnnDescription description(created);
   // With no projection, cuDNN wants the hidden size in its place. Dropout is done in JAX.
-  JAX_EXT_CALL(cudnnSetRNNDescriptor_v8, created,
-               algorithm == Algorithm::kResident ? CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H
-                                                 : CUDNN_RNN_ALGO_STANDARD,
+  JAX_EXT_CALL(cudnnSetRNNDescriptor_v8, created, CUDNN_RNN_ALGO_STANDARD,
                kCells[static_cast<int>(model.cell)],
                model.biases ? CUDNN_RNN_DOUBLE_BIAS : CUDNN_RNN_NO_BIAS,
                model.bidirectional ? CUDNN_BIDIRECTIONAL : CUDNN_UNIDIRECTIONAL, CUDNN_LINEAR_INPUT,
@@ -111,11 +106,11 @@ cudnnForwardMode_t Mode(bool training) {
 
 class Cudnn : public VendorRnn {
  public:
-  Cudnn(const RnnPlan& plan, const Lengths& lengths, Algorithm algorithm, Stream stream)
+  Cudnn(const RnnPlan& plan, const Lengths& lengths, Stream stream)
       : plan_(plan),
         lengths_(lengths.on_device),
         handle_(CurrentDevice(), stream, CreateHandle),
-        rnn_(DescribeRnn(plan.model, algorithm)),
+        rnn_(DescribeRnn(plan.model)),
         x_(DescribeSteps(plan, lengths, plan.model.inputs)),
         y_(DescribeSteps(plan, lengths, plan.OutputWidth())),
         h_(DescribeState(plan, plan.model.outputs())),
@@ -195,21 +190,11 @@ class Cudnn : public VendorRnn {
 
 }  // namespace
 
-Algorithm FastestAlgorithm(const RnnPlan& plan, const Lengths& lengths, bool training) {
-  const RnnDescriptor& model = plan.model;
-  const int64_t most_units = (training ? 128 : 192) * (model.gates() == 1 ? 2 : 1);
-  const bool ragged =
-      *std::min_element(lengths.on_host.begin(), lengths.on_host.end()) < plan.steps;
-  const bool fits = model.units <= most_units && model.element != Element::kFloat64;
-  return fits && !ragged && !model.projection ? Algorithm::kResident : Algorithm::kStepwise;
-}
-
-std::unique_ptr<VendorRnn> OpenRnn(const RnnPlan& plan, const Lengths& lengths, Algorithm algorithm,
-                                   Stream stream) {
+std::unique_ptr<VendorRnn> OpenRnn(const RnnPlan& plan, const Lengths& lengths, Stream stream) {
   if (plan.model.element == Element::kBfloat16 && cudnnGetVersion() < 91300) {
     throw std::runtime_error("bfloat16 needs cuDNN 9.13 or later, and this is " + VendorVersion());
   }
-  return std::make_unique<Cudnn>(plan, lengths, algorithm, stream);
+  return std::make_unique<Cudnn>(plan, lengths, stream);
 }
 
 std::string VendorName() { return "cudnn"; }

@@ -167,10 +167,7 @@ class Miopen : public VendorRnn {
 
 }  // namespace
 
-Algorithm FastestAlgorithm(const RnnPlan&, const Lengths&, bool) { return Algorithm::kStepwise; }
-
-std::unique_ptr<VendorRnn> OpenRnn(const RnnPlan& plan, const Lengths& lengths, Algorithm,
-                                   Stream stream) {
+std::unique_ptr<VendorRnn> OpenRnn(const RnnPlan& plan, const Lengths& lengths, Stream stream) {
   const RnnDescriptor& model = plan.model;
   Check(model.element == Element::kFloat32 || model.element == Element::kFloat16,
         "descriptor: expected float32 or float16 for MIOpen");

@@ -32,7 +32,7 @@ Lengths ReadLengths(const RnnPlan& plan, const Device& device) {
   return lengths;
 }
 
-void CheckWeights(const RnnPlan& plan, Algorithm algorithm, VendorRnn& rnn) {
+void CheckWeights(const RnnPlan& plan, VendorRnn& rnn) {
   if (const uint64_t bytes = rnn.WeightBytes(); bytes != uint64_t(plan.weights.Bytes())) {
     throw std::runtime_error(VendorName() + " wants " + std::to_string(bytes) +
                              " bytes of weights, and the flat format has " +
@@ -41,7 +41,7 @@ void CheckWeights(const RnnPlan& plan, Algorithm algorithm, VendorRnn& rnn) {
   constexpr size_t kMostRemembered = 1024;
   static auto* mutex = new std::mutex;  // Never destroyed: kernels may outlive main.
   static auto* checked = new std::set<std::string>;
-  const std::string model = Pack(plan.model) + static_cast<char>(algorithm);
+  const std::string model = Pack(plan.model);
   std::lock_guard<std::mutex> lock(*mutex);
   if (checked->count(model)) return;
   rnn.CheckWeightOffsets();
@@ -49,35 +49,20 @@ void CheckWeights(const RnnPlan& plan, Algorithm algorithm, VendorRnn& rnn) {
   checked->insert(model);
 }
 
-// Calls pass(rnn, spaces). It may be called again, and must then write all of its results afresh.
-template <class Pass>
-void Run(const RnnPlan& plan, const Device& device, bool training, const Pass& pass) {
-  const Lengths lengths = ReadLengths(plan, device);
-  const auto attempt = [&](Algorithm algorithm) {
-    const auto rnn = OpenRnn(plan, lengths, algorithm, device.stream);
-    CheckWeights(plan, algorithm, *rnn);
-    Spaces spaces = rnn->SpaceSizes(training);
-    for (Space* space : {&spaces.work, &spaces.reserve})
-      space->data = Allocate(device, space->bytes);
-    pass(*rnn, spaces);
-  };
-  if (FastestAlgorithm(plan, lengths, training) == Algorithm::kResident) {
-    try {
-      return attempt(Algorithm::kResident);
-    } catch (const Unsupported&) {
-      // What fits depends on the GPU and the release, and there is no way to ask.
-    }
-  }
-  attempt(Algorithm::kStepwise);
+Spaces AllocateSpaces(VendorRnn& rnn, bool training, const Device& device) {
+  Spaces spaces = rnn.SpaceSizes(training);
+  for (Space* space : {&spaces.work, &spaces.reserve}) space->data = Allocate(device, space->bytes);
+  return spaces;
 }
 
 }  // namespace
 
 void RnnForward(Call& call, const Device& device) {
   const RnnPlan plan = PlanForward(call);
-  Run(plan, device, /*training=*/false, [&](VendorRnn& rnn, const Spaces& spaces) {
-    rnn.Forward(/*training=*/false, plan.y.data, spaces);
-  });
+  const Lengths lengths = ReadLengths(plan, device);
+  const auto rnn = OpenRnn(plan, lengths, device.stream);
+  CheckWeights(plan, *rnn);
+  rnn->Forward(/*training=*/false, plan.y.data, AllocateSpaces(*rnn, /*training=*/false, device));
 }
 
 // This reruns the forward pass. A reserve kept from the first one would have to be sized at trace
@@ -85,16 +70,18 @@ void RnnForward(Call& call, const Device& device) {
 // vmap or a mesh divides differently in the two passes.
 void RnnBackward(Call& call, const Device& device) {
   const RnnPlan plan = PlanBackward(call);
-  Run(plan, device, /*training=*/true, [&](VendorRnn& rnn, const Spaces& spaces) {
-    void* y = Allocate(device, plan.d_y.Bytes());
-    // The weights' gradient may multiply the padding of `y` by 0, so that must be finite.
-    if (plan.lengths) FillWithZeros(y, plan.d_y.Bytes(), device.stream);
-    rnn.Forward(/*training=*/true, y, spaces);
-    rnn.BackwardData(y, spaces);
-    if (!plan.d_weights) return;
-    FillWithZeros(plan.d_weights.data, plan.d_weights.Bytes(), device.stream);
-    rnn.BackwardWeights(y, spaces);
-  });
+  const Lengths lengths = ReadLengths(plan, device);
+  const auto rnn = OpenRnn(plan, lengths, device.stream);
+  CheckWeights(plan, *rnn);
+  const Spaces spaces = AllocateSpaces(*rnn, /*training=*/true, device);
+  void* y = Allocate(device, plan.d_y.Bytes());
+  // The weights' gradient may multiply the padding of `y` by 0, so that must be finite.
+  if (plan.lengths) FillWithZeros(y, plan.d_y.Bytes(), device.stream);
+  rnn->Forward(/*training=*/true, y, spaces);
+  rnn->BackwardData(y, spaces);
+  if (!plan.d_weights) return;
+  FillWithZeros(plan.d_weights.data, plan.d_weights.Bytes(), device.stream);
+  rnn->BackwardWeights(y, spaces);
 }
 
 }  // namespace jax_ext::gpu

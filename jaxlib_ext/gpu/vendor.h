@@ -30,15 +30,6 @@ struct Lengths {
   const int32_t* on_device;
 };
 
-// A resident kernel keeps the weights on the chip and runs all the steps. The other way launches
-// kernels for each step, which for a small layer takes far longer than they do.
-enum class Algorithm : char { kStepwise, kResident };
-
-// What a vendor's library throws when it has no kernel for a valid call.
-struct Unsupported : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 // A handle and the descriptors for one plan. The training calls must come in the order below.
 class VendorRnn {
  public:
@@ -55,11 +46,8 @@ class VendorRnn {
   virtual void BackwardWeights(const void* y, const Spaces& spaces) = 0;
 };
 
-Algorithm FastestAlgorithm(const RnnPlan& plan, const Lengths& lengths, bool training);
-
 // The plan and the lengths must outlive the result.
-std::unique_ptr<VendorRnn> OpenRnn(const RnnPlan& plan, const Lengths& lengths, Algorithm algorithm,
-                                   Stream stream);
+std::unique_ptr<VendorRnn> OpenRnn(const RnnPlan& plan, const Lengths& lengths, Stream stream);
 
 std::string VendorName();
 std::string VendorVersion();

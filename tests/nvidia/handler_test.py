@@ -47,17 +47,6 @@ class HandlerTest(harness.TestCase):
     self.assertEqual(_imitation.calls().count("allocate"), 2)  # The lengths and the workspace.
     self.assertNotIn("cudaStreamSynchronize", _imitation.calls())
 
-  @parameterized.parameters((2, None, 1), (2, [3, 3], 1), (2, [3, 2], 0), (200, None, 0))
-  def test_a_small_layer_stays_on_the_chip(self, units, lengths, expected):
-    case = sized(rnn.GRU(1, units), 2, 3, lengths=lengths and np.array(lengths))
-    self.assertEqual(counted(lambda: case.apply("cudnn", case.arrays))["resident passes"], expected)
-
-  def test_a_resident_kernel_that_is_refused_halfway_gives_way(self):
-    run = new_model().compile("cudnn")
-    expected = run()
-    _imitation.reset(fault="no resident backward pass")
-    self.assertEqual(counted(lambda: self.assert_same_bits(run(), expected))["training passes"], 2)
-
   def test_the_weights_pass_runs_only_when_asked_for(self):
     case = new_model()
     jax.grad(lambda x: case.apply("cudnn", case.arrays | {"x": x})[0].sum())(case.arrays["x"])

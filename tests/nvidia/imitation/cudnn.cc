@@ -24,7 +24,6 @@ struct cudnnContext {
 struct cudnnRNNStruct {
   Model model{};
   cudnnDataType_t type{};
-  bool resident = false;
 };
 struct cudnnRNNDataStruct {
   cudnnDataType_t type{};
@@ -222,9 +221,7 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t rnn, cudnnRNNAlgo_t 
                                        int32_t outputs, int32_t layers,
                                        cudnnDropoutDescriptor_t dropout, uint32_t flags) {
   MAY_FAIL();
-  const bool resident = algorithm == CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H;
-  REQUIRE(resident ? outputs == units : algorithm == CUDNN_RNN_ALGO_STANDARD);
-  REQUIRE(input == CUDNN_LINEAR_INPUT && !dropout);
+  REQUIRE(algorithm == CUDNN_RNN_ALGO_STANDARD && input == CUDNN_LINEAR_INPUT && !dropout);
   REQUIRE(biases == CUDNN_RNN_NO_BIAS || biases == CUDNN_RNN_DOUBLE_BIAS);
   REQUIRE(sums == (type == CUDNN_DATA_DOUBLE ? type : CUDNN_DATA_FLOAT));
   REQUIRE(inputs > 0 && outputs > 0 && outputs <= units &&
@@ -232,7 +229,7 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t rnn, cudnnRNNAlgo_t 
   REQUIRE(flags == CUDNN_RNN_PADDED_IO_ENABLED);
   State::Get().Add(math == CUDNN_FMA_MATH ? "without tensor cores" : "with tensor cores", 1);
   const Model model{Model::Cell(cell), inputs, units, outputs, layers, directions + 1, biases != 0};
-  *rnn = {model, type, resident};
+  *rnn = {model, type};
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -299,9 +296,7 @@ cudnnStatus_t cudnnRNNForward(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn,
   const bool training = mode == CUDNN_FWD_MODE_TRAINING;
   REQUIRE(x && y && weights && pass.Describes(*c_shape, model.units));
   if (const auto status = pass.Begin(training ? 0 : -1)) return status;
-  for (int length : x_shape->lengths) REQUIRE(!rnn->resident || length == x_shape->steps);
   State::Get().Add(training ? "training passes" : "inference passes", 1);
-  State::Get().Add("resident passes", rnn->resident);
 
   auto network = std::make_unique<imitation::Network>();
   const auto read = [&](const void* array, int64_t size) {
@@ -337,9 +332,6 @@ cudnnStatus_t cudnnRNNBackwardData_v8(
   MAY_FAIL();
   const Pass pass{handle,       *rnn,       lengths, *x_shape,      *y_shape, *h_shape,
                   weight_bytes, work_bytes, work,    reserve_bytes, reserve};
-  if (rnn->resident && State::Get().fault == "no resident backward pass") {
-    return Fail(CUDNN_STATUS_NOT_SUPPORTED_SHAPE, "too wide");
-  }
   REQUIRE(y && d_y && d_x && pass.Describes(*c_shape, rnn->model.units));
   if (const auto status = pass.Begin(1)) return status;
   imitation::Network& network = *handle->pass;
