@@ -48,10 +48,11 @@ def _races(kind: str, training: bool, rounds: int) -> Iterator[Callable[[], repo
 
 
 def tables(rounds: int) -> Iterator[str]:
+  rounds = rounds // 2 | 1  # About half as many, and odd for the median.
   summary, behind = [], []
   for kind in ("attention", "recurrent"):
     for stage, training in (("forward", False), ("training step", True)):
-      title, races = f"{kind}, {stage}", _races(kind, training, min(rounds, 3))
+      title, races = f"{kind}, {stage}", _races(kind, training, rounds)
       rows = [next(races)() for _ in tqdm.trange(COUNT, desc=title, leave=False, disable=None)]
       ratios = [row.ratio for row in rows]
       figures = min(ratios), report.mean_ratio(rows), max(ratios)
