@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+import jax_ext  # noqa: F401  It applies JAX_EXT_CPU_ISA.
 from jaxlib_ext import _cpu
 
 _ALLOWED = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

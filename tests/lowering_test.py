@@ -130,6 +130,9 @@ class CudnnByDefaultTest(harness.TestCase):
     layer = rnn.GRU(3, 5)
     shapes = half(7, layer.num_params), half(2, 40, 3)
     self.assertEmpty(custom_calls(lowered(jax.vmap(layer, (0, None)), shapes, "cuda")))
+    (call,) = jax_ext.explain(jax.vmap(layer, (0, None)), *shapes, platform="cuda").calls
+    self.assertEqual(call.backend, "xla")
+    self.assertIn("mapped weights", call.declined["cudnn"])
 
 
 class DescriptorTest(harness.TestCase):

@@ -84,10 +84,10 @@ def run(operation: Operation, operands: Arrays) -> Arrays:
 def _bind(primitive: core.Primitive, call: Call, arrays: Arrays, **changes: Any) -> Arrays:
   call = dataclasses.replace(call, arguments=tuple(arrays), unused=frozenset(), **changes)
   results = primitive.bind(*arrays.values(), call=call)
-  return dict(zip(_result_shapes(primitive, call, arrays), results, strict=True))
+  return dict(zip(result_shapes(primitive, call, arrays), results, strict=True))
 
 
-def _result_shapes(primitive: core.Primitive, call: Call, arrays: Mapping[str, Any]) -> Shapes:
+def result_shapes(primitive: core.Primitive, call: Call, arrays: Mapping[str, Any]) -> Shapes:
   example, mapped = call.example(arrays), call.mapped_shape(arrays)
   if primitive is backward_p:
     return {
@@ -125,7 +125,7 @@ def _plain_forward(call: Call, arrays: Arrays) -> Arrays:
   outputs = _map(call.operation.reference, arrays, call.mapped_shape(arrays))
   return {
     name: outputs[name].astype(shape.dtype) if name in outputs else jnp.zeros_like(shape)
-    for name, shape in _result_shapes(forward_p, call, arrays).items()
+    for name, shape in result_shapes(forward_p, call, arrays).items()
   }
 
 
@@ -144,7 +144,7 @@ def _plain_tangent(call: Call, arrays: Arrays, sizes: Sequence[int] | None = Non
 
 def _plain_backward(call: Call, arrays: Arrays) -> Arrays:
   operands = {name: arrays[name] for name in call.operands}
-  outputs = _result_shapes(tangent_p, call, arrays)
+  outputs = result_shapes(tangent_p, call, arrays)
   cotangents = {
     name: jnp.broadcast_to(arrays[derivative_name(name)], shape.shape)
     for name, shape in outputs.items()
@@ -155,7 +155,7 @@ def _plain_backward(call: Call, arrays: Arrays) -> Arrays:
     results = _plain_tangent(call, {**operands, **tangents}, call.mapped_shape(arrays))
     return {name: results[name] for name in cotangents}
 
-  zeros = jax.tree.map(jnp.zeros_like, dict(_result_shapes(backward_p, call, arrays)))
+  zeros = jax.tree.map(jnp.zeros_like, dict(result_shapes(backward_p, call, arrays)))
   return jax.linear_transpose(linear, partitioning.varying_like(zeros, arrays))(cotangents)[0]
 
 
@@ -180,7 +180,7 @@ def _forward_jvp(
   derivatives = _bind(tangent_p, call, {**operands, **saved, **moved}) if moved else {}
   results = {
     name: computed[name].astype(shape.dtype)
-    for name, shape in _result_shapes(forward_p, call, operands).items()
+    for name, shape in result_shapes(forward_p, call, operands).items()
   }
   return list(results.values()), [
     derivatives[name].astype(result.dtype) if name in derivatives else _zero_like(result)
@@ -194,7 +194,7 @@ def _higher_jvp(
   arrays, moved = call.named(primals), _nonzero(call.named(tangents))
   results = _bind(primitive, call, arrays)
   plain, name_axes = functools.partial(_PLAIN[primitive], call), call.axis_names(arrays)
-  shapes = _result_shapes(primitive, call, arrays)
+  shapes = result_shapes(primitive, call, arrays)
   _, derivatives = jax.jvp(
     lambda varied: partitioning.over_explicit_mesh(plain, {**arrays, **varied}, shapes, name_axes),
     ({name: arrays[name] for name in moved},),
@@ -244,7 +244,7 @@ def _backward_transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) 
 
 def _abstract_eval(primitive: core.Primitive, *avals: Any, call: Call) -> list[Any]:
   types = call.named(avals)
-  shapes = _result_shapes(primitive, call, types)
+  shapes = result_shapes(primitive, call, types)
   shardings = partitioning.result_shardings(types, shapes, call.axis_names(types))
   # Inside `shard_map`, results vary as the operands do.
   return [
@@ -260,7 +260,7 @@ def _drop_unused(used: list[bool], equation: core.JaxprEqn) -> tuple[list[bool],
   if equation.primitive is backward_p:
     call = dataclasses.replace(call, gradients=tuple(itertools.compress(call.gradients, used)))
   else:
-    names = _result_shapes(forward_p, call, call.named([atom.aval for atom in equation.invars]))
+    names = result_shapes(forward_p, call, call.named([atom.aval for atom in equation.invars]))
     used = [True, *used[1:]]  # Every kernel writes its first result.
     unused = {name for name, read in zip(names, used, strict=True) if not read}
     call = dataclasses.replace(call, unused=call.unused | unused)
@@ -289,16 +289,16 @@ def _lower(
   call: Call,
 ) -> Any:
   types = call.named(context.avals_in)
-  name_axes, shapes = call.axis_names(types), _result_shapes(primitive, call, types)
+  name_axes, shapes = call.axis_names(types), result_shapes(primitive, call, types)
   backend = choose_backend(call.operation, call.example(types), platform, compat.is_export(context))
-  if backend and backend.leaves_to_reference(call.operation, {**types, **shapes}):
+  if backend and backend.why_not_this_pass(call.operation, {**types, **shapes}):
     backend = None
   explicit = partitioning.is_explicitly_split(context.avals_in)
 
   def on_shard(arrays: Arrays) -> Arrays:
     if backend is None or primitive is tangent_p:
       return _PLAIN[primitive](call, arrays)
-    asked = _result_shapes(primitive, call, arrays)
+    asked = result_shapes(primitive, call, arrays)
     kernel = functools.partial(backend.forward, call.operation)
     if primitive is backward_p:
       asked = {name: widened(shape) for name, shape in asked.items()}

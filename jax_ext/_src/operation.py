@@ -117,9 +117,9 @@ class Backend(abc.ABC):
       return f"it runs on {self.platform}, and this program is for {platform}"
     return self.why_unsupported(operation, operands)
 
-  def leaves_to_reference(self, operation: Any, shapes: Shapes) -> bool:
-    """Whether plain JAX runs in its place, for a pass with these arrays and results."""
-    return False
+  def why_not_this_pass(self, operation: Any, shapes: Shapes) -> str | None:
+    """Why plain JAX runs in its place, for a pass with these arrays and results."""
+    return None
 
   def why_not_type(self, name: str, dtype: Any) -> str | None:
     if str(dtype) in self.types:

@@ -39,8 +39,8 @@ class VendorBackend(Backend):
     """Why a call that it can serve is better off in plain JAX."""
     return None
 
-  def leaves_to_reference(self, operation: Any, shapes: Shapes) -> bool:
-    return any(0 in each.shape for each in shapes.values())
+  def why_not_this_pass(self, operation: Any, shapes: Shapes) -> str | None:
+    return "an array is empty" if any(0 in each.shape for each in shapes.values()) else None
 
   def forward(self, operation: Any, operands: Arrays, results: Shapes) -> Arrays:
     computed = self.compute(operation, operands, results)

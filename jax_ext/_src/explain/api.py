@@ -27,6 +27,9 @@ def _describe(node: graph.Node, platform: str) -> FusedCall:
       break
     reason = faster.why_not(operation, example, platform) or faster.why_not_installed()
     declined[faster.name] = reason or f"the call names {operation.implementation!r}"
+  shapes = {**types, **fused.result_shapes(node.equation.primitive, call, types)}
+  if backend and (reason := backend.why_not_this_pass(operation, shapes)):
+    declined[backend.name], backend = reason, None
   if stage == "tangent":
     backend, declined = (
       None,

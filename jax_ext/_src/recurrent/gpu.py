@@ -86,12 +86,10 @@ class Gpu(vendor.VendorBackend):
       return "its arrays may have 2**31 elements or more, and it has not been checked on those"
     return None
 
-  def leaves_to_reference(self, operation: Problem, shapes: Shapes) -> bool:
-    # Plain JAX runs an ensemble, or the gradients of each example, at once and not in a loop.
-    loops = folding.has_mapped_weights(shapes, len(shapes["x"].shape) - 3)
-    return super().leaves_to_reference(operation, shapes) or (
-      loops and not operation.implementation
-    )
+  def why_not_this_pass(self, operation: Problem, shapes: Shapes) -> str | None:
+    if not operation.implementation and _has_mapped_weights(shapes, len(shapes["x"].shape) - 3):
+      return "it would loop over the mapped weights, which plain JAX runs at once"
+    return super().why_not_this_pass(operation, shapes)
 
   def why_not_installed(self) -> str | None:
     # A program can be lowered here to run elsewhere. Only the descriptor is needed for that.
