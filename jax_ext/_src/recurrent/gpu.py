@@ -87,7 +87,8 @@ class Gpu(vendor.VendorBackend):
     return None
 
   def why_not_this_pass(self, operation: Problem, shapes: Shapes) -> str | None:
-    if not operation.implementation and _has_mapped_weights(shapes, len(shapes["x"].shape) - 3):
+    mapped_axes = len(shapes["x"].shape) - 3
+    if not operation.implementation and folding.has_mapped_weights(shapes, mapped_axes):
       return "it would loop over the mapped weights, which plain JAX runs at once"
     return super().why_not_this_pass(operation, shapes)
 
