@@ -25,10 +25,10 @@ _ONE_HEAD = attention_peers.Shape("one head, 4,096 tokens", 1, 4096, 4096, 1, 1,
 NAMED = {shape.name: shape for shape in (*attention.SHAPES, *recurrent.SHAPES)}
 
 
-def ours(shape: Shape, training: bool) -> tuple[timing.Contender, float]:
+def ours(shape: Shape, training: bool, cell: str = "LSTM") -> tuple[timing.Contender, float]:
   """The call and its arithmetic."""
   if isinstance(shape, recurrent_peers.Shape):
-    problem = recurrent_peers.Problem("LSTM", shape)
+    problem = recurrent_peers.Problem(cell, shape)
     return recurrent_peers.in_jax_ext(problem, training), problem.flops(training)
   attend = functools.partial(nn.dot_product_attention, is_causal=shape.causal)
   return attention_peers.in_jax(attend, shape.inputs(), training), shape.flops(training)

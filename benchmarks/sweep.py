@@ -6,11 +6,21 @@ from collections.abc import Callable, Iterator
 
 import tqdm
 
-from benchmarks import attention, attention_peers, recurrent, recurrent_peers, report
+from benchmarks import (
+  attention,
+  attention_peers,
+  profiles,
+  recurrent,
+  recurrent_peers,
+  report,
+  scaling,
+  timing,
+)
 
 COUNT = 16  # Shapes for each operation and pass.
 _MOST_FLOPS = 6e9  # In a forward pass, to keep the sweep short.
 _LENGTHS = (16, 50, 77, 128, 197, 256, 512, 1000, 1500)
+_Ours = Callable[[], tuple[timing.Contender, float]]  # Builds our call again, to profile it.
 
 
 def attention_shapes(seed: int) -> Iterator[attention_peers.Shape]:
@@ -39,12 +49,20 @@ def recurrent_shapes(seed: int) -> Iterator[tuple[str, recurrent_peers.Shape]]:
       yield cell, recurrent_peers.Shape(name, batch, steps, inputs, hidden, layers, directions)
 
 
-def _races(kind: str, training: bool, rounds: int) -> Iterator[Callable[[], report.Row]]:
+def _races(kind: str, training: bool, rounds: int) -> Iterator[tuple[report.Row, _Ours]]:
   if kind == "attention":
     for shape in attention_shapes(training):
-      yield functools.partial(attention.measure, shape, training, rounds)
+      ours = functools.partial(scaling.ours, shape, training)
+      yield attention.measure(shape, training, rounds), ours
   for cell, sizes in recurrent_shapes(training):
-    yield functools.partial(recurrent.measure, cell, sizes, training, rounds)
+    ours = functools.partial(scaling.ours, sizes, training, cell)
+    yield recurrent.measure(cell, sizes, training, rounds), ours
+
+
+def _loss(stage: str, row: report.Row, ours: _Ours) -> list[str]:
+  shares = profiles.shares(ours()[0]) if profiles.available() else []
+  figures = report.milliseconds(row.ours), row.fastest_peer, f"{row.ratio:.2f}×"
+  return [f"{stage}: {row.name}", *figures, *(f"{share:.0%}" for share in shares)]
 
 
 def tables(rounds: int) -> Iterator[str]:
@@ -53,20 +71,13 @@ def tables(rounds: int) -> Iterator[str]:
   for kind in ("attention", "recurrent"):
     for stage, training in (("forward", False), ("training step", True)):
       title, races = f"{kind}, {stage}", _races(kind, training, rounds)
-      rows = [next(races)() for _ in tqdm.trange(COUNT, desc=title, leave=False, disable=None)]
+      raced = [next(races) for _ in tqdm.trange(COUNT, desc=title, leave=False, disable=None)]
+      rows = [row for row, _ in raced]
       ratios = [row.ratio for row in rows]
       figures = min(ratios), report.mean_ratio(rows), max(ratios)
       summary.append([title, str(COUNT), *(f"{figure:.2f}×" for figure in figures)])
-      behind += [
-        [
-          f"{stage}: {row.name}",
-          report.milliseconds(row.ours),
-          row.fastest_peer,
-          f"{row.ratio:.2f}×",
-        ]
-        for row in rows
-        if row.ratio < 1
-      ]
+      behind += [_loss(stage, row, ours) for row, ours in raced if row.ratio < 1]
   yield report.markdown(["sweep", "shapes", "worst", "geometric mean", "best"], summary)
   if behind:
-    yield report.markdown(["where we lose", "jax_ext, ms", "to", "speed-up"], behind)
+    parts = list(profiles.PARTS) if profiles.available() else []
+    yield report.markdown(["where we lose", "jax_ext, ms", "to", "speed-up", *parts], behind)
