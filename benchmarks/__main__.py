@@ -10,7 +10,7 @@ import tqdm
 
 SUITES = (
   *("attention", "recurrent", "ceilings", "sweep", "bfloat16", "scaling", "overhead", "models"),
-  *("profiles", "options", "memory", "compilation", "activations", "accuracy"),
+  *("policy", "cliffs", "profiles", "options", "memory", "compilation", "activations", "accuracy"),
 )
 # ONNX Runtime has no such switch, and keeps the widest instructions that it finds.
 AVX2 = {

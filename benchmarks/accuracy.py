@@ -7,7 +7,7 @@ import tqdm
 
 import jax_ext
 from benchmarks import report
-from tests import activation_oracle as oracle
+from tests.support import activation_oracle as oracle
 
 
 def _text(units: float) -> str:

@@ -12,7 +12,7 @@ import tqdm
 
 import jax_ext
 from benchmarks import report, timing
-from tests.activation_oracle import DEFINITIONS, function_in
+from tests.support.activation_oracle import DEFINITIONS, function_in
 
 REDUCTIONS = ("softmax", "log_softmax", "logsumexp", "logmeanexp", "standardize")
 

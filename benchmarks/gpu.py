@@ -1,13 +1,16 @@
-"""cuDNN attention and recurrent layers beside JAX's own and PyTorch: python -m benchmarks.gpu.
+"""Our default and named back ends beside stock JAX and PyTorch: python -m benchmarks.gpu.
 
-It needs an NVIDIA GPU. A peer that is not installed, or that fails, is reported and left out.
+It needs an NVIDIA GPU. A contender that is not installed, or that fails, is reported and left out.
 """
 
+import argparse
+import dataclasses
 import functools
 import importlib
+import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,19 +22,57 @@ from jax_ext import nn, rnn
 
 ROUNDS = 3
 QUEUED = 10  # Calls before each wait, as in a real loop. Waking the host can outlast a call.
-# Batch, length, heads, key heads, width, and whether it is causal.
-ATTENTION = {
-  "bert": (32, 512, 12, 12, 64, False),
-  "gpt2": (8, 1024, 12, 12, 64, True),
-  "gqa": (2, 8192, 32, 8, 128, True),
-}
-# Batch, steps, inputs, hidden units, layers, and whether it is bidirectional.
-RECURRENT = {
-  "small": (32, 100, 32, 64, 2, False),
-  "tagger": (64, 128, 256, 256, 2, True),
-  "large": (256, 500, 512, 256, 1, True),
-}
 Ways = dict[str, Callable[[], Contender]]
+
+
+class Attention(NamedTuple):
+  batch: int
+  queries: int
+  keys: int
+  heads: int
+  key_heads: int
+  width: int
+  causal: bool = False
+  dtype: str = "bfloat16"
+
+
+class Recurrent(NamedTuple):
+  batch: int
+  steps: int
+  inputs: int
+  units: int
+  layers: int
+  bidirectional: bool
+
+
+class Episodes(NamedTuple):
+  """One layer, with resets at one step in twenty, for each of several sets of weights."""
+
+  batch: int
+  steps: int
+  inputs: int
+  units: int
+  seeds: int
+
+
+ATTENTION = {
+  "gpt2": Attention(8, 1024, 1024, 12, 12, 64, causal=True),
+  "decode": Attention(8, 1, 16384, 32, 8, 128),  # From a cache that is three quarters full.
+  "float32": Attention(8, 1024, 1024, 12, 12, 64, causal=True, dtype="float32"),  # The fallback.
+  "bert": Attention(32, 512, 512, 12, 12, 64),
+  "gqa": Attention(2, 8192, 8192, 32, 8, 128, causal=True),
+}
+RECURRENT = {
+  "small": Recurrent(32, 100, 32, 64, 2, False),
+  "tagger": Recurrent(64, 128, 256, 256, 2, True),
+  "large": Recurrent(256, 500, 512, 256, 1, True),
+  "long": Recurrent(32, 1000, 32, 128, 1, False),  # Its milliseconds are microseconds for a step.
+}
+EPISODES = {
+  "update with resets": Episodes(64, 128, 128, 128, 8),
+  "long with resets": Episodes(32, 1000, 32, 64, 1),
+}
+KERNELS = f'{OURS}, "cuda"'
 
 
 def _in_jax(function: Callable[..., Any], arrays: list[Any], training: bool) -> Contender:
@@ -58,7 +99,8 @@ def _in_torch(function: Callable[[], Any], varied: list[Any], training: bool) ->
         output = function()
       if training:
         torch.autograd.grad(output, varied, output)
-    torch.cuda.synchronize()
+    if output.is_cuda:
+      torch.cuda.synchronize()
     return output
 
   return Contender(run, lambda output: [output[-1, -512:].detach().float().cpu()])
@@ -72,36 +114,44 @@ def _tensor(array: jax.Array) -> Any:
   return importlib.import_module("torch").from_dlpack(array).clone().requires_grad_()
 
 
-def attention_ways(sizes: tuple[Any, ...], training: bool) -> Ways:
-  batch, length, heads, key_heads, width, causal = sizes
-  shapes = [(batch, length, count, width) for count in (heads, key_heads, key_heads)]
-  arrays = [_normal(seed, shape).astype(jnp.bfloat16) for seed, shape in enumerate(shapes)]
+def attention_ways(sizes: Attention, training: bool) -> Ways:
+  batch, queries, keys, heads, key_heads, width, causal, dtype = sizes
+  shapes = [(batch, queries, heads, width), *[(batch, keys, key_heads, width)] * 2]
+  arrays = [_normal(seed, shape).astype(dtype) for seed, shape in enumerate(shapes)]
+  used = keys * 3 // 4 if queries == 1 else keys
 
   def in_jax(module: Any, implementation: str | None) -> Contender:
-    options = {"is_causal": causal, "implementation": implementation}
-    return _in_jax(functools.partial(module.dot_product_attention, **options), arrays, training)
+    def attend(query: Any, key: Any, value: Any, *lengths: Any) -> Any:
+      options = {"is_causal": causal, "implementation": implementation}
+      options |= dict(zip(("key_value_seq_lengths",), lengths, strict=False))
+      return module.dot_product_attention(query, key, value, **options)
+
+    return _in_jax(attend, arrays + [jnp.full(batch, used)] * (used < keys), training)
 
   def in_torch() -> Contender:
     attend = importlib.import_module("torch").nn.functional.scaled_dot_product_attention
-    tensors = [_tensor(array.swapaxes(1, 2)) for array in arrays]
+    tensors = [_tensor(array[:, :used].swapaxes(1, 2)) for array in arrays]
     options = {"is_causal": causal, "enable_gqa": heads != key_heads}
     return _in_torch(lambda: attend(*tensors, **options).transpose(1, 2), tensors, training)
 
-  return {
-    OURS: lambda: in_jax(nn, None),
-    "jax.nn, cuDNN": lambda: in_jax(jax.nn, "cudnn"),
-    "PyTorch": in_torch,
-  }
+  ways: Ways = {OURS: lambda: in_jax(nn, None), "PyTorch": in_torch}
+  if batch * heads * queries * keys <= 2**30:  # Beyond that, its logits fill the GPU.
+    ways["jax.nn"] = lambda: in_jax(jax.nn, None)
+  if dtype != "float32":
+    ways["jax.nn, cuDNN"] = lambda: in_jax(jax.nn, "cudnn")
+    ways[f'{OURS}, "cudnn"'] = lambda: in_jax(nn, "cudnn")
+  return ways
 
 
-def recurrent_ways(cell: str, sizes: tuple[Any, ...], training: bool) -> Ways:
+def recurrent_ways(cell: str, sizes: Recurrent, training: bool) -> Ways:
   batch, steps, *widths, bidirectional = sizes
   layer = getattr(rnn, cell)(*widths, bidirectional=bidirectional)
   x = _normal(0, (batch, steps, widths[0]))
   arrays = [layer.init(jax.random.key(0)), x]
 
-  def ours(weights: Any, x: Any) -> Any:
-    return layer(weights, x)[0]
+  def ours(implementation: str | None) -> Contender:
+    named = dataclasses.replace(layer, implementation=implementation)
+    return _in_jax(lambda weights, x: named(weights, x)[0], arrays, training)
 
   def in_jax(weights: Any, x: Any) -> Any:
     state = jnp.zeros((widths[2] * (1 + bidirectional), batch, widths[1]))
@@ -114,13 +164,52 @@ def recurrent_ways(cell: str, sizes: tuple[Any, ...], training: bool) -> Ways:
     parts = getattr(rnn, f"unpack_{cell.lower()}_weights")(arrays[0], *widths, bidirectional)
     for position, parameter in enumerate(module.parameters()):
       parameter.data = _tensor(parts[position % 4][position // 4])
-    module, tensor = module.cuda().train(training), _tensor(x)
+    tensor = _tensor(x)
+    module.to(tensor.device).train(training).flatten_parameters()
     return _in_torch(lambda: module(tensor)[0], [tensor, *module.parameters()], training)
 
-  ways: Ways = {OURS: lambda: _in_jax(ours, arrays, training), "PyTorch": in_torch}
+  ways: Ways = {OURS: lambda: ours(None), "PyTorch": in_torch}
+  ways |= {f'{OURS}, "xla"': lambda: ours("xla"), KERNELS: lambda: ours("cuda")}
   if cell == "LSTM":
     ways["jax.experimental.rnn"] = lambda: _in_jax(in_jax, arrays, training)
   return ways
+
+
+def _gru_scan(parts: list[jax.Array], x: jax.Array, resets: jax.Array) -> jax.Array:
+  """As one would write it by hand: the input product stands outside an unrolled loop."""
+  w_ih, w_hh, b_ih, b_hh = parts
+
+  def step(h: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    h = jnp.where(now[1][:, None], 0, h)
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(now[0], 3, 1), jnp.split(h @ w_hh.T + b_hh, 3, 1)
+    new = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+    return (new + jax.nn.sigmoid(x_z + h_z) * (h - new),) * 2
+
+  along_time = x.swapaxes(0, 1) @ w_ih.T + b_ih, resets.T
+  h = jnp.zeros((len(x), w_hh.shape[1]))
+  return jax.lax.scan(step, h, along_time, unroll=8)[1].swapaxes(0, 1)
+
+
+def episode_ways(sizes: Episodes, training: bool) -> Ways:
+  batch, steps, inputs, units, seeds = sizes
+  layer = rnn.GRU(inputs, units)
+  weights = jax.vmap(layer.init)(jax.random.split(jax.random.key(0), seeds))
+  x = _normal(0, (seeds, batch, steps, inputs))
+  resets = jax.random.bernoulli(jax.random.key(1), 0.05, x.shape[:-1])
+
+  def over_seeds(function: Callable[..., Any], weights: Any) -> Contender:
+    return _in_jax(lambda *arrays: jax.vmap(function)(*arrays, resets), [weights, x], training)
+
+  def ours(implementation: str | None) -> Contender:
+    named = dataclasses.replace(layer, implementation=implementation)
+    return over_seeds(lambda weights, x, resets: named(weights, x, resets=resets)[0], weights)
+
+  parts = jax.vmap(lambda own: rnn.unpack_gru_weights(own, inputs, units, 1, False))(weights)
+  return {
+    OURS: lambda: ours(None),
+    KERNELS: lambda: ours("cuda"),
+    "lax.scan": lambda: over_seeds(_gru_scan, [part[0] for part in parts]),
+  }
 
 
 def measure(name: str, ways: Ways) -> report.Row:
@@ -133,22 +222,47 @@ def measure(name: str, ways: Ways) -> report.Row:
     except Exception as error:
       if way == OURS:
         raise
-      print(f"{name}: {way} is left out: {str(error)[:200]}", flush=True)
+      print(f"{name}: {way} is left out: {str(error)[:200]}", file=sys.stderr, flush=True)
   # Everyone runs in bfloat16 or TF32.
   seconds = timing.race(contenders, ROUNDS, tolerance=2**-5)
   return report.Row(name, {way: each / QUEUED for way, each in seconds.items()})
 
 
+def rows(small: bool) -> Iterator[tuple[str, Callable[[], Ways]]]:
+  """The first shape of each kind comes first, in case time runs out."""
+  kinds: list[tuple[str, Any, Any]] = [("attention", attention_ways, ATTENTION)]
+  kinds += [(cell, functools.partial(recurrent_ways, cell), RECURRENT) for cell in ("LSTM", "GRU")]
+  kinds.append(("GRU", episode_ways, EPISODES))
+  for rank in range(len(ATTENTION)):
+    for kind, ways, shapes in kinds:
+      for name, sizes in list(shapes.items())[rank : rank + 1]:
+        if small:
+          lengths = {"batch": 2, "queries": 32, "keys": 32, "steps": 3, "inputs": 4, "units": 8}
+          sizes = sizes._replace(
+            **{n: min(x, lengths[n]) for n, x in sizes._asdict().items() if n in lengths}
+          )
+        for stage in ("forward", "training")[: 1 if name == "decode" else 2]:
+          yield f"{kind} {name}, {stage}", functools.partial(ways, sizes, stage == "training")
+
+
 def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("--small", action="store_true", help="tiny shapes, to rehearse without a GPU")
+  small = parser.parse_args().small
   warnings.filterwarnings("error", "jax_ext is running plain JAX")
-  print(f"{jax.devices('cuda')[0].device_kind}, jax {jax.__version__}.\n", flush=True)
-  for stage, training in (("forward", False), ("training step", True)):
-    rows = [measure(name, attention_ways(sizes, training)) for name, sizes in ATTENTION.items()]
-    print(report.Comparison(f"attention, bfloat16, {stage}", rows), end="\n\n", flush=True)
-    for cell in ("LSTM", "GRU"):
-      ways = {name: recurrent_ways(cell, sizes, training) for name, sizes in RECURRENT.items()}
-      rows = [measure(name, each) for name, each in ways.items()]
-      print(report.Comparison(f"{cell}, float32, {stage}", rows), end="\n\n", flush=True)
+  print(f"{jax.devices(None if small else 'cuda')[0].device_kind}, jax {jax.__version__}.\n")
+  header = "row", "our default, ms", "speed-up", 'that of "cuda"', "the others, ms"
+  print(report.markdown(header, ()), flush=True)
+  for name, ways in rows(small):
+    row = measure(name, ways())
+    times = {way: report.milliseconds(seconds) for way, seconds in row.seconds.items()}
+    peers = [seconds for way, seconds in row.seconds.items() if not way.startswith(OURS)]
+    ratios = (
+      f"{min(peers) / row.seconds[way]:.2f}×" if peers and way in row.seconds else ""
+      for way in (OURS, KERNELS)
+    )
+    ours, others = times.pop(OURS), "; ".join(f"{way} {time}" for way, time in times.items())
+    print(f"| {name} | {ours} | {' | '.join(ratios)} | {others} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import tools
 from environment import PYTHON, ROOT, run
 
 NATIVE_TEST = "//tests/native:kernels_test"
+SUITES = sorted([*ROOT.glob("tests/*_test.py"), *ROOT.glob("tests/cuda/*_test.py")])
 # Configurations that have tests of their own.
 SPECIAL_TARGETS = {
   "--config=nvidia": "//tests/nvidia",
@@ -32,7 +33,8 @@ def setup(extras: list[str]) -> None:
   """Builds the plugin in the checkout, for .venv/bin/python. Takes extras, such as cuda."""
   environment.prepare(*extras)
   print("Building what is out of date in the plugin", flush=True)
-  run(PYTHON, "build/native.py", "cpu", *({"cuda", "rocm"} & set(extras)))
+  plugins = ["cpu", *["cuda"] * (sys.platform == "linux"), *["rocm"] * ("rocm" in extras)]
+  run(PYTHON, "build/native.py", *plugins)
   where = "import sysconfig; print(sysconfig.get_path('purelib'))"
   packages = subprocess.check_output([PYTHON, "-c", where], text=True).strip()
   (ROOT / packages / "jax_ext_checkout.pth").write_text(f"{ROOT}\n")
@@ -40,14 +42,14 @@ def setup(extras: list[str]) -> None:
 
 def test(options: list[str]) -> None:
   """Runs the test suites. Takes options for `bazel test`."""
-  _run_suites(sorted(ROOT.glob("tests/*_test.py")), options)
+  _run_suites(SUITES, options)
 
 
 def thorough(options: list[str]) -> None:
   """Runs every case of the suites of which `test` takes a seeded share."""
   sampling = re.compile(r"harness\.(sample|product|THOROUGH)")
-  suites = [path for path in ROOT.glob("tests/*_test.py") if sampling.search(path.read_text())]
-  _run_suites(sorted(suites), options, JAX_EXT_TEST_THOROUGH="1")
+  suites = [path for path in SUITES if sampling.search(path.read_text())]
+  _run_suites(suites, options, JAX_EXT_TEST_THOROUGH="1")
 
 
 def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str) -> None:
@@ -55,7 +57,8 @@ def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str
   if bazel := tools.find_bazel():
     settings = [f"--test_env={name}={value}" for name, value in variables.items()]
     special = [SPECIAL_TARGETS[option] for option in options if option in SPECIAL_TARGETS]
-    targets = special or [NATIVE_TEST, *(f"//tests:{suite.stem}" for suite in suites)]
+    labels = (f"//{suite.parent.relative_to(ROOT)}:{suite.stem}" for suite in suites)
+    targets = special or [NATIVE_TEST, *labels]
     run(*bazel, "test", *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
     return
   print("Bazel is not available for this machine: running the same suites with pytest.")
@@ -65,14 +68,19 @@ def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str
   run(PYTHON, "build/native.py", "test")
   run(ROOT / ".cache" / "kernels_test")
   # A process for each suite, as under Bazel: they set JAX's options, and fill its caches.
+  runs = [(suite, variables) for suite in suites]
+  imitated = {"JAX_EXT_TEST_DEVICE": "cuda", "JAX_EXT_TEST_IMITATED": "1"}
+  runs.append((ROOT / "tests" / "nn_test.py", variables | imitated))
   with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-    list(pool.map(lambda suite: run(PYTHON, "-m", "pytest", "--quiet", suite, **variables), suites))
+    list(pool.map(lambda each: run(PYTHON, "-m", "pytest", "--quiet", each[0], **each[1]), runs))
 
 
 def wheel(options: list[str]) -> None:
-  """Builds the wheel and the source distribution into dist/. --cuda and --rocm add a plugin's."""
-  vendors = [name for name in ("cuda", "rocm") if f"--{name}" in options]
-  options = [option for option in options if option.removeprefix("--") not in vendors]
+  """Builds the wheel and the source distribution into dist/. --rocm adds that plugin's."""
+  if "--cuda" in options:
+    print("The jax_ext wheel holds the CUDA plugin, so --cuda adds no wheel.")
+  vendors = ["rocm"] * ("--rocm" in options)
+  options = [option for option in options if option not in ("--cuda", "--rocm")]
   environment.prepare("wheel", *vendors)
   if not (bazel := tools.find_bazel()):
     sys.exit("Bazel is not available for this machine. `pip wheel .` builds a wheel without it.")

@@ -2,14 +2,14 @@
 
 import os
 import pathlib
-import runpy
 import shutil
 import sys
 
+import bazel_files
 import tools
-from environment import PYTHON, ROOT, run
+from environment import PYTHON, run
 
-_VENDORS = runpy.run_path(str(ROOT / "jaxlib_ext" / "build_flags.bzl"))["GPU_VENDORS"]
+_LIBRARIES = bazel_files.definitions("//jaxlib_ext:build_defs.bzl")["GPU_LIBRARIES"]
 _MAKE_SOURCES = """
 import sys, setuptools.build_meta
 setuptools.build_meta.build_sdist(sys.argv[1], {"--global-option": ["--quiet"]})
@@ -20,7 +20,7 @@ def _tag_for_manylinux(wheel: pathlib.Path, output: pathlib.Path) -> None:
   """Fails if a plugin needs more than any Linux of its age has, besides its vendor's libraries."""
   installed = None if shutil.which("patchelf") else tools.install_program("patchelf")
   path = os.pathsep.join([*([str(installed / "bin")] if installed else []), os.environ["PATH"]])
-  excluded = [f"--exclude={name}*" for vendor in _VENDORS.values() for name in vendor["libraries"]]
+  excluded = [f"--exclude={name}*" for names in _LIBRARIES.values() for name in names]
   run(PYTHON, "-m", "auditwheel", "repair", *excluded, "--wheel-dir", output, wheel, PATH=path)
 
 

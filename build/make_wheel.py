@@ -5,6 +5,7 @@ import pathlib
 import runpy
 import shutil
 import sys
+import sysconfig
 import tempfile
 
 from setuptools import build_meta
@@ -27,7 +28,7 @@ version = "{version}"
 description = "The {vendor} plugin of jax_ext"
 readme = "README.md"
 license = "Apache-2.0"
-dependencies = {dependencies}
+dependencies = ["jax_ext=={version}"]
 
 [tool.setuptools]
 packages = ["jaxlib_ext"]
@@ -37,8 +38,7 @@ package-data = {{ jaxlib_ext = ["_{vendor}.so"] }}
 
 def describe_plugin(vendor: str, project: pathlib.Path) -> None:
   version = runpy.run_path("jax_ext/version.py")["__version__"]
-  dependencies = [f"jax_ext=={version}", *["jax[cuda13]"] * (vendor == "cuda")]
-  text = PLUGIN_PROJECT.format(vendor=vendor, version=version, dependencies=dependencies)
+  text = PLUGIN_PROJECT.format(vendor=vendor, version=version)
   project.unlink()
   project.write_text(text)
 
@@ -51,6 +51,12 @@ def main(plugin: str, output: str) -> None:
     pathlib.Path("setup.py").write_text(SETUP)
     if plugin != "cpu":
       describe_plugin(plugin, pathlib.Path("pyproject.toml"))
+    # The jax_ext_cuda wheel of earlier releases owns this name, and pip would delete the file with
+    # that wheel. Python prefers the longer name.
+    if (module := pathlib.Path("jaxlib_ext/_cuda.so")).exists():
+      module = module.rename(module.with_suffix(sysconfig.get_config_var("EXT_SUFFIX")))
+      project = pathlib.Path("pyproject.toml")
+      project.write_text(project.read_text().replace('"_cpu.so"', f'"_cpu.so", "{module.name}"'))
     build_meta.build_wheel(output, {"--global-option": ["--quiet"]})
 
 

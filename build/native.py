@@ -1,10 +1,13 @@
 """Compiles the plugins in place with the C++ compiler alone: python native.py [cpu] [cuda] [rocm].
 
 `test` builds the native tests, for whatever machine the compiler targets, as .cache/kernels_test.
-It needs jaxlib's and pybind11's headers, and no network. CXX, CXXFLAGS and LDFLAGS are honoured.
+`imitation` builds tests/nvidia/_imitation, which needs NVIDIA's headers. The cuda plugin does not.
+The BUILD files say what to compile. It needs jaxlib's and pybind11's headers, and no network. CXX,
+CXXFLAGS and LDFLAGS are honoured.
 """
 
 import concurrent.futures
+import functools
 import hashlib
 import importlib.util
 import os
@@ -14,12 +17,18 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import types
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-FLAGS = runpy.run_path(str(ROOT / "jaxlib_ext" / "build_flags.bzl"))
+# By path, because setup.py and Bazel run this file from other folders.
+BAZEL = types.SimpleNamespace(**runpy.run_path(str(ROOT / "build" / "bazel_files.py")))
+GPU_LIBRARIES = BAZEL.definitions("//jaxlib_ext:build_defs.bzl")["GPU_LIBRARIES"]
+LABELS = {name: f"//jaxlib_ext:_{name}.so" for name in ("cpu", *GPU_LIBRARIES)}
+LABELS["test"] = "//tests/native:kernels_test"
+LABELS["imitation"] = "//tests/nvidia:_imitation.so"
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 
-Job = tuple[pathlib.Path, list[str]]  # A source and its own flags.
+Job = tuple[pathlib.Path, list[str]]  # A source and its flags.
 
 
 def _package_folders(name: str) -> list[pathlib.Path]:
@@ -40,7 +49,7 @@ def vendor_folders(name: str) -> list[pathlib.Path]:
     header, advice = "miopen/miopen.h", "Install ROCm, and name its folder in ROCM_PATH."
   else:
     folders = [each / part for each in _package_folders("nvidia") for part in ("cudnn", "cu13")]
-    header, advice = "cudnn.h", "Install NVIDIA's packages with `python build/build.py setup cuda`."
+    header, advice = "cudnn.h", "Run `python build/build.py setup cuda test-cuda`."
   if not any((folder / "include" / header).exists() for folder in folders):
     sys.exit(f"Building for {name} needs {header}. {advice}")
   return [folder for folder in folders if folder.exists()]
@@ -48,39 +57,46 @@ def vendor_folders(name: str) -> list[pathlib.Path]:
 
 def vendor_link_flags(name: str) -> list[str]:
   folders = [folder / "lib" for folder in vendor_folders(name)]
-  # NVIDIA's libraries are in Python packages, which jax_ext finds when it is imported.
+  # NVIDIA's libraries are in Python packages, which JAX loads when it starts.
   flags = [f"-Wl,-rpath,{folder}" for folder in folders if name != "cuda"]
   flags += [f"-L{folder}" for folder in folders]
-  return flags + [f"-l:{library}" for library in FLAGS["GPU_VENDORS"][name]["libraries"]]
+  return flags + [f"-l:{library}" for library in GPU_LIBRARIES[name]]
 
 
-def _sources(pattern: str) -> list[pathlib.Path]:
-  return sorted((ROOT / "jaxlib_ext").glob(pattern))
-
-
-def _architecture() -> str:
+def _conditions() -> list[str]:
+  """What `select` may ask about the machine that the compiler targets."""
   machine = _run(*COMPILER, "-dumpmachine").partition("-")[0]
-  return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+  cpu = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+  system = "macos" if sys.platform == "darwin" else sys.platform
+  return [f"@platforms//cpu:{cpu}", f"@platforms//os:{system}"]
 
 
-def _describe(name: str) -> tuple[list[Job], list[str]]:
-  """What to compile for a plugin, and what to link it with."""
-  jobs: list[Job] = [(x, []) for x in _sources("common/*.cc") + _sources("gpu/rnn_descriptor.cc")]
-  if name in ("cpu", "test"):
-    jobs += [(source, []) for source in _sources("cpu/**/*.cc") if ".simd." not in source.name]
-    architectures = "any", _architecture()
-    for isa, description in FLAGS["INSTRUCTION_SETS"].items():
-      if description["architecture"] in architectures:
-        jobs += [(source, FLAGS["simd_flags"](isa)) for source in _sources("cpu/**/*.simd.cc")]
-    if name == "test":
-      jobs = [job for job in jobs if job[0].name != "module.cc"]
-      jobs += [(source, ["-O1"]) for source in sorted(ROOT.glob("tests/native/*.cc"))]
-    return jobs, []
-  vendor, folders = FLAGS["GPU_VENDORS"][name], vendor_folders(name)
-  flags = [*vendor["flags"], *(f"-isystem{folder / 'include'}" for folder in folders)]
-  jobs += [(ROOT / "jaxlib_ext" / each, flags) for each in (*FLAGS["GPU_CORE"], vendor["source"])]
-  jobs += [(source, [f"-DJAX_EXT_MODULE=_{name}"]) for source in _sources("gpu/module.cc")]
-  return jobs, vendor_link_flags(name)
+def _describe(label: str) -> tuple[list[Job], list[str]]:
+  """What to compile for a target and all that it depends on, and what to link it with."""
+  targets = functools.cache(functools.partial(BAZEL.targets, conditions=_conditions()))
+  jobs: list[Job] = []
+  link_flags: list[str] = []
+
+  @functools.cache
+  def visit(package: str, name: str) -> None:
+    target = targets(package)[name]
+    flags = list(target.get("copts", ()))
+    for dependency in (*target.get("deps", ()), *target.get("implementation_deps", ())):
+      folder, part = BAZEL.split(dependency, package)
+      repository = folder.removeprefix("@").removesuffix("//")
+      if repository in GPU_LIBRARIES and part == "headers":
+        flags += [f"-isystem{each / 'include'}" for each in vendor_folders(repository)]
+      elif repository in GPU_LIBRARIES:
+        link_flags.extend(vendor_link_flags(repository))
+      elif repository != "python":  # Every source gets Python's headers.
+        visit(folder, part)
+    sources = (ROOT.joinpath(*BAZEL.split(each, package)) for each in target.get("srcs", ()))
+    jobs.extend((source, flags) for source in sources if source.suffix == ".cc")
+    link_flags.extend([*target.get("linkopts", ()), *["-shared"] * target.get("linkshared", 0)])
+
+  visit(*BAZEL.split(label))
+  # The linker keeps the first copy of an inline function, which should run on any processor.
+  return sorted(jobs, key=lambda job: ".simd." in job[0].name), link_flags
 
 
 def _is_fresh(target: pathlib.Path, inputs: list[pathlib.Path]) -> bool:
@@ -100,7 +116,7 @@ def _run(*command: str | pathlib.Path) -> str:
 def _compile(job: Job, folder: pathlib.Path) -> pathlib.Path:
   includes = _headers("pybind11"), _headers("jaxlib"), sysconfig.get_paths()["include"]
   command = [*COMPILER, "-fPIC", "-DNDEBUG", "-I.", *(f"-isystem{each}" for each in includes)]
-  command += [*FLAGS["COMMON_FLAGS"], *job[1], *shlex.split(os.environ.get("CXXFLAGS", ""))]
+  command += [*job[1], *shlex.split(os.environ.get("CXXFLAGS", ""))]
   command += ["-c", str(job[0].relative_to(ROOT))]
   target = folder / f"{job[0].stem}.{hashlib.sha256(repr(command).encode()).hexdigest()[:12]}.o"
   record = target.with_suffix(".d")
@@ -112,22 +128,21 @@ def _compile(job: Job, folder: pathlib.Path) -> pathlib.Path:
 
 def build(name: str, target: pathlib.Path, folder: pathlib.Path) -> None:
   """Builds one plugin into `target`. It reuses the objects in `folder` that are up to date."""
-  jobs, link_flags = _describe(name)
+  jobs, link_flags = _describe(LABELS[name])
   for each in (folder, target.parent):
     each.mkdir(parents=True, exist_ok=True)
   with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
     objects = list(pool.map(lambda job: _compile(job, folder), jobs))
-  if name != "test":
-    link_flags += ["-shared", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
   link_flags += shlex.split(os.environ.get("LDFLAGS", ""))
   _run(*COMPILER, "-pthread", *objects, *link_flags, "-o", target)
 
 
 def main(names: list[str]) -> None:
-  if unknown := set(names) - {"cpu", "test", *FLAGS["GPU_VENDORS"]}:
-    sys.exit(f"Expected any of cpu, cuda, rocm and test, got {', '.join(unknown)}.")
+  if unknown := set(names) - LABELS.keys():
+    sys.exit(f"Expected any of {', '.join(LABELS)}, got {', '.join(unknown)}.")
   for name in names or ["cpu"]:
-    target = ROOT / "jaxlib_ext" / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    package, _ = BAZEL.split(LABELS[name])
+    target = ROOT / package / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
     build(
       name,
       ROOT / ".cache" / "kernels_test" if name == "test" else target,

@@ -1,52 +1,74 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks on an NVIDIA GPU, with g++ alone: no Bazel and no network.
+# Builds, tests and benchmarks on an NVIDIA GPU in 8 minutes, with g++ alone: no Bazel and no network.
 #
-# $PYTHON (python3) needs jax[cuda13], pybind11 and absl-py, and may have PyTorch. CUDA's headers come
-# from nvidia-cuda-crt and nvidia-cuda-cccl, or else from the toolkit in $CUDA_HOME. Logs go to the
-# folder given, or to .cache/gpu. Each stage has a time limit, so that the whole takes under 10
-# minutes, and a failure does not stop the stages after it.
+#   ci/gpu.sh [--rehearse] [folder for the logs, by default .cache/gpu]
+#
+# $PYTHON (python3) needs jax[cuda12] or jax[cuda13], pybind11 and absl-py, and may have PyTorch. The
+# most valuable stages come first, and a failure does not stop the later ones. --rehearse runs the
+# same stages with no GPU and no hurry, on imitations, and installs what that needs.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
+python=("${PYTHON:-python3}") patience=1 benchmark=()
+export CXX=${CXX:-g++} PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+export XLA_PYTHON_CLIENT_PREALLOCATE=false # Several processes share the GPU.
+export JAX_PLATFORMS=cuda,cpu JAX_EXT_TEST_DEVICE=cuda
+runner=("${python[@]}")
+if [[ ${1:-} == --rehearse ]]; then
+  shift
+  export JAX_PLATFORMS=cpu JAX_EXT_TEST_IMITATED=1
+  python3 build/build.py setup test peers || exit 1
+  (cd build && JAX_EXT_VENV=.cache/cuda python3 -c 'import environment; environment.prepare("cuda", "test-cuda")')
+  .cache/cuda/bin/python build/native.py imitation || exit 1
+  python=(.venv/bin/python) runner=(.venv/bin/python -m tests.nvidia.rehearse)
+  patience=10 benchmark=(--small)
+fi
 logs=${1:-.cache/gpu}
 mkdir -p "$logs"
-export CXX=${CXX:-g++} PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
-export CXXFLAGS="${CXXFLAGS:-} -idirafter ${CUDA_HOME:-/usr/local/cuda}/include"
-export XLA_PYTHON_CLIENT_PREALLOCATE=false  # Several processes share the GPU.
-export JAX_PLATFORMS=cuda,cpu JAX_EXT_TEST_DEVICE=cuda JAX_EXT_TEST_THOROUGH=1
-failed=0
+: > "$logs/results"
+SECONDS=0
 
+# stage NAME END COMMAND...: it is stopped END seconds after the script began.
 stage() {
-  local name=$1 seconds=$2
-  shift 2
-  if timeout "$seconds" "$python" "$@" > "$logs/$name.log" 2>&1; then
-    echo "$name: passed"
-  else
-    echo "$name: FAILED with status $?; the end of $logs/$name.log:"
-    tail -n 25 "$logs/$name.log"
-    return 1
-  fi
+  local name=$1 start=$SECONDS left=$(($2 * patience - SECONDS)) result
+  timeout --kill-after 2 "$((left > 0 ? left : 1))" "${@:3}" > "$logs/$name.log" 2>&1
+  case $? in
+    0) result=passed ;;
+    124 | 137) result="OUT OF TIME" ;;
+    *) result=FAILED ;;
+  esac
+  local tests=$(grep -c '^\[       OK \]' "$logs/$name.log")
+  echo "| $name | $result | ${tests/#0/} | $((SECONDS - start)) |" | tee -a "$logs/results"
+  [[ $result == passed ]] || { tail -n 25 "$logs/$name.log" && false; }
 }
 
-stage build 150 build/native.py cpu cuda || exit 1
-stage device 20 -c 'import tests.harness' || exit 1
+# suite NAME END FILE CLASS...: in the background, in shards, because compiling takes most of the time.
+suite() {
+  local shards=$((($(nproc) + 3) / 4)) shard
+  for ((shard = 0; shard < shards; shard++)); do
+    # Tuning XLA's own products would take longer still.
+    XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0" TEST_TOTAL_SHARDS=$shards \
+      TEST_SHARD_INDEX=$shard stage "$1_$shard" "$2" "${runner[@]}" "${@:3}" &
+  done
+}
 
-# Tuning XLA's own products would take most of the tests' time.
-flags=${XLA_FLAGS:-}
-export XLA_FLAGS="$flags --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
-jobs=()
-stage check 240 -m jax_ext check --require cuda &
-jobs+=($!)
-export TEST_TOTAL_SHARDS=$(($(nproc) >= 12 ? 6 : 3))  # Compiling takes most of the time.
-for ((shard = 0; shard < TEST_TOTAL_SHARDS; shard++)); do
-  export TEST_SHARD_INDEX=$shard
-  stage "attention_$shard" 240 tests/nn_test.py CudnnTest &
-  jobs+=($!)
-  stage "recurrent_$shard" 240 tests/rnn_test.py VendorTest &
-  jobs+=($!)
-done
-for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+if stage build 90 "${python[@]}" build/native.py cpu cuda; then
+  stage check 170 "${runner[@]}" -m jax_ext check --require cuda &
+  suite default_attention 170 tests/nn_test.py CudnnByDefaultTest
+  suite default_recurrent 170 tests/rnn_default_test.py
+  suite cudnn_recurrent 170 tests/rnn_test.py VendorTest
+  suite cuda_recurrent 170 tests/rnn_test.py CudaTest
+  wait
 
-XLA_FLAGS=$flags stage benchmarks 170 -m benchmarks.gpu || failed=1
-cat "$logs/check.log" "$logs/benchmarks.log"
-exit $failed
+  : > "$logs/benchmarks.log"
+  tail -f "$logs/benchmarks.log" &
+  stage benchmarks 380 "${runner[@]}" -m benchmarks.gpu "${benchmark[@]}"
+  kill $!
+
+  suite cudnn_attention 470 tests/nn_test.py CudnnTest ScoreModTest
+  suite plain_attention 470 tests/nn_test.py PlainOnAcceleratorsTest
+  wait
+  cat "$logs/check.log" "$logs/benchmarks.log"
+fi
+printf '\n| stage | result | tests passed | seconds |\n|---|---|--:|--:|\n'
+cat "$logs/results"
+! grep -qv '| passed |' "$logs/results"

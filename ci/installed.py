@@ -1,9 +1,13 @@
 """Runs an installed jax_ext's kernels against its reference."""
 
+import sys
+
 import jax
 import numpy as np
 
 from jax_ext import nn, rnn
+from jax_ext._src import plugin
+from jax_ext._src.cuda import nvrtc
 from jaxlib_ext import _cpu
 
 x = np.random.default_rng(0).standard_normal((2, 70, 2, 16), np.float32)
@@ -19,4 +23,8 @@ def gradient(implementation: str) -> jax.Array:
 
 
 np.testing.assert_allclose(gradient("cpu"), gradient("xla"), atol=1e-5, equal_nan=False)
+assert {"jaxlib_ext/gpu/cuda/forward.h", "jaxlib_ext/rnn/cells/all.h"} <= nvrtc.headers().keys()
+if sys.platform == "linux":  # The cuda plugin is there, even if cuDNN is not.
+  reason = plugin.why_missing("cuda")
+  assert reason is None or "could not load libcud" in reason, reason
 print(f"jax {jax.__version__} ran {_cpu.__file__} on {_cpu.instruction_set()}")

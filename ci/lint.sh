@@ -25,5 +25,6 @@ fi
 .venv/bin/ruff format --check
 .venv/bin/ruff check
 .venv/bin/mypy
+PYTHONPATH=build .venv/bin/python ci/layering.py
 native --dry-run --Werror
 starlark -mode=check -lint=warn

@@ -1,10 +1,14 @@
 #!/usr/bin/env bash
-# The checks that are too slow for .ci/run: over an hour on two cores, with 16 GiB of memory.
+# The checks that are too slow for .ci/run: a few hours on two cores, with 16 GiB of memory.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export JAX_PLATFORMS=cpu
 
 python3 build/build.py thorough
+ci/nvidia.sh long
+ci/nvidia_versions.sh
+ci/newest_frameworks.sh
+ci/gpu.sh --rehearse
 ci/sanitizers.sh 2000
 ci/emulated.sh 1000
 python3 build/build.py setup test

@@ -8,9 +8,9 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-# A name, a file in jaxlib_ext/cpu, some of its text, and what replaces that.
+# A name, a file relative to jaxlib_ext/cpu, some of its text, and what replaces that.
 FAULTS = (
-  ("a window one key short", "attention/panel.h", "offset + right + 1}", "offset + right}"),
+  ("a window one key short", "attention/sight.h", "offset + right + 1}", "offset + right}"),
   ("a missed rescale", "attention/forward.simd.cc", "state.softmax.rescale);", "nullptr);"),
   ("a merge without weights", "attention/decode.simd.cc", "i) * theirs", "i) + 0 * theirs"),
   ("a hidden NaN let through", "attention/staging.h", "(finite_ ? exact_ : cleaned_)", "exact_"),
@@ -24,8 +24,8 @@ FAULTS = (
   (
     "a chunk skipped too early",
     "attention/schedule.cc",
-    "pair.end_key <= pair",
-    "pair.end_key - 1 <= pair",
+    "CeilDiv(keys.end, key_chunk_)",
+    "CeilDiv(keys.end - 1, key_chunk_)",
   ),
   (
     "a shared gradient's copy lost",
@@ -33,13 +33,14 @@ FAULTS = (
     "(lanes_ > 1), tasks",
     "(lanes_ > 2), tasks",
   ),
+  ("a lane's window too wide", "attention/small.simd.cc", "index < end ?", "index <= end ?"),
   ("a dropped tail", "matmul/few_rows.simd.cc", "column == b.width", "b.width - column < 2"),
   ("a deep product overwritten", "matmul/panels.h", "first == 0 ? update : Update::kAdd", "update"),
-  ("swapped gates", "rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
+  ("swapped gates", "../rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
   ("a reset one step off", "rnn/sequences.h", "At(rank, time + backward)", "At(rank, time)"),
   (
     "a phase that starts early",
-    "parallel.cc",
+    "runtime/parallel.cc",
     "finished_ >= count * tasks_;",
     "finished_ + 1 >= count * tasks_;",
   ),

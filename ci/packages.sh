@@ -17,10 +17,14 @@ try() {
   for folder in "$scratch" "$scratch/unbuilt"; do
     (cd "$folder" && "$python" -W error - < "$checkout/ci/installed.py")
   done
+  # Away from the checkout, mypy sees only the types that were installed.
+  (cd "$scratch" && cp "$checkout/ci/typed.py" . &&
+    "$checkout/.venv/bin/mypy" --strict --python-executable "$python" typed.py)
   "$python" -m pip uninstall --quiet --yes jax_ext
 }
 
 rm -rf dist
+(cd build && python3 -c 'import environment; environment.prepare("lint")')
 python3 build/build.py wheel
 try python3 "$checkout"/dist/*.whl jax==0.10.2 jaxlib==0.10.2
 # This shows that no file is missing, which needs no optimiser.

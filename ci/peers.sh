@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The tests that need PyTorch or a model from the hub, and one run of each example.
+# The tests that need PyTorch, ONNX or a model from the hub, and one run of each example.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

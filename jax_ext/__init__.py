@@ -1,11 +1,14 @@
-"""`jax.nn` and `jax.experimental.rnn`, with fused kernels and right answers at the edges."""
+"""``jax.nn`` and ``jax.experimental.rnn``, with fused kernels and right answers at the edges."""
 
 from jax_ext import initializers, nn, rnn
+from jax_ext._src import pickles as _pickles
+from jax_ext._src.adapters.patching import patch
 from jax_ext._src.explain.api import explain
-from jax_ext._src.export import export_checks
-from jax_ext._src.patching import patch
+from jax_ext._src.fused.export import export_checks
 from jax_ext._src.settings import default_implementation
 from jax_ext.version import __version__ as __version__
+
+_pickles.keep_old_names()
 
 __all__ = [
   "default_implementation",

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from jax_ext._src import selfcheck
+from jax_ext._src.explain import selfcheck
 
 
 def main() -> int:

@@ -6,9 +6,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jax_ext import nn
-from tests import activation_oracle as oracle
-from tests import harness
-from tests.activation_oracle import function_in
+from tests.support import activation_oracle as oracle
+from tests.support import harness
+from tests.support.activation_oracle import function_in
 
 NAMES = tuple(oracle.DEFINITIONS)
 INF = np.inf

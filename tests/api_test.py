@@ -4,12 +4,13 @@ import ast
 import graphlib
 import importlib
 import inspect
+import typing
 
 from absl.testing import absltest, parameterized
 from jax.experimental import rnn as jax_rnn
 
 import jax_ext
-from tests import harness
+from tests.support import harness
 
 MODULES = {
   "jax_ext.nn": "jax.nn",
@@ -65,6 +66,13 @@ class ApiTest(harness.TestCase):
     names = set(module.__all__) - PASSED_THROUGH - {"initializers", "nn", "rnn", "Initializer"}
     self.assert_examples_run(module, names)
 
+  @parameterized.parameters(jax_ext, jax_ext.nn, jax_ext.initializers, jax_ext.rnn)
+  def test_functions_say_what_they_return(self, module):
+    for name in set(module.__all__) - PASSED_THROUGH:
+      if inspect.isfunction(function := getattr(module, name)):
+        self.assertRegex(function.__doc__, r"(?s)\n *Returns:\n.*\n *Examples:\n", name)
+        self.assertNotRegex(str(typing.get_type_hints(function)["return"]), r"\bAny\b", name)
+
   def test_importing_brings_in_no_framework(self):
     code = "import sys, jax_ext; print(*{name.partition('.')[0] for name in sys.modules})"
     imported = harness.run_python(code).stdout.split()
@@ -80,7 +88,7 @@ class ApiTest(harness.TestCase):
       imports = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom))
       graph[own] = {f"{x.module}.{name.name}" for x in imports for name in x.names}
       graph[own] |= {name.rpartition(".")[0] for name in graph[own]}
-    self.assertIn("jax_ext._src.fused", graph["jax_ext._src.attention.dispatch"])
+    self.assertIn("jax_ext._src.fused.primitives", graph["jax_ext._src.attention.run"])
     graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
     private = [own for own in graph if any(name.startswith("jax._src") for name in graph[own])]
     self.assertEqual(private, ["jax_ext._src.compat"])

@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jax_ext import nn
-from tests import harness
+from tests.support import harness
 
 
 def zeros(*shape, dtype=np.float32):
@@ -20,7 +20,7 @@ class ErrorsTest(harness.TestCase):
   @parameterized.parameters(
     ("query", zeros(2, 3, 4, 8, dtype=np.int32), "floating.*int32"),
     ("query", zeros(2, 3, 4, 8, dtype=np.complex64), "floating.*complex64"),
-    ("query", zeros(3, 8), r"\(3, 8\)"),
+    ("query", zeros(8), r"\(8,\)"),
     ("query", zeros(2, 3, 3, 8), "2 heads, got 3"),
     ("key", zeros(2, 5, 2, 7), r"\(2, 5, 2, 8\).*\(2, 5, 2, 7\)"),
     ("key", zeros(1, 5, 2, 8), r"\(2, 5, 2, 8\).*\(1, 5, 2, 8\)"),
@@ -35,8 +35,8 @@ class ErrorsTest(harness.TestCase):
     ("key_value_seq_lengths", np.int32([-1, 2]), "0 to 5, got -1"),
     ("key_value_seq_lengths", [1, 2, 3], r"\(2,\).*\(3,\)"),
     ("key_value_seq_lengths", [1.0, 2.0], "integers.*float"),
-    ("local_window_size", -1, "at least 0, got -1"),
-    ("local_window_size", (2, -3), "at least 0, got -3"),
+    ("scale", [1.0, 2.0], r"\(2, 4, 3, 5\).*2\)"),
+    ("scale", zeros(3, 5), "not with both"),
     ("local_window_size", (1, 2, 3), "pair"),
     ("key", zeros(2, 5, 2, 8, dtype=jnp.float8_e5m2), "float32.*float8"),
     ("query_offset", [1, 2, 3], r"\(2,\).*\(3,\)"),
@@ -59,9 +59,8 @@ class ErrorsTest(harness.TestCase):
   @parameterized.parameters(
     ("key", None),
     ("bias", "none"),
-    ("local_window_size", 1.5),
+    ("local_window_size", float("nan")),
     ("local_window_size", True),
-    ("scale", [1.0, 2.0]),
     ("scale", "2"),
     ("is_causal", "no"),
     ("implementation", ["cpu"]),

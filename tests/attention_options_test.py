@@ -9,10 +9,10 @@ import scipy.stats
 from absl.testing import absltest, parameterized
 
 from jax_ext import nn
-from tests import harness
-from tests.attention_cases import sized
+from tests.support import harness
+from tests.support.attention_cases import sized
 
-IMPLEMENTATIONS = ("xla", "blockwise", *harness.FUSED)
+IMPLEMENTATIONS = ("xla", "blockwise", *harness.BEST)
 each_implementation = harness.for_each(*IMPLEMENTATIONS)
 
 
@@ -68,7 +68,7 @@ class TogetherTest(harness.TestCase):
       self.assertLess(used, length**2 // 2)
 
   def test_without_a_kernel_the_default_is_blockwise_when_large(self):
-    for length, loops in ((128, False), (8192, True)):
+    for length, loops in ((128, False), (8192, False), (65536, True)):
       x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
       lowered = jax.jit(nn.dot_product_attention).trace(x, x, x).lower(lowering_platforms=("rocm",))
       self.assertEqual("stablehlo.while" in lowered.as_text(), loops)
@@ -169,7 +169,7 @@ class CacheTest(harness.TestCase):
 
 
 class MergeTest(harness.TestCase):
-  @parameterized.parameters(*harness.FUSED, "xla")
+  @parameterized.parameters(*harness.BEST, "xla")
   def test_split_keys_merge_to_the_whole(self, implementation):
     case = sized(
       2, 30, 30, 2, 2, 8, is_causal=True, query_seq_lengths=[30, 25], sinks=np.float32([1, -np.inf])
@@ -194,6 +194,10 @@ class MergeTest(harness.TestCase):
     self.assert_close(
       (outputs, *pullback(case.cotangents)), (expected["inference"], expected["gradients"])
     )
+
+  def test_equal_parts_with_huge_logits_merge_to_their_mean(self):
+    parts = [(jnp.float32([value]), jnp.float32(1e9)) for value in (1, 5)]
+    self.assert_close(nn.merge_attention(*parts), (np.float32([3]), np.float32(1e9)))
 
 
 class DropoutTest(harness.TestCase):
@@ -227,7 +231,7 @@ class DropoutTest(harness.TestCase):
   def test_the_draws_follow_positions(self):
     np.testing.assert_array_equal(self.kept(query_offset=100)[:, :, :156], self.kept()[:, :, 100:])
 
-  @harness.product(implementation=harness.FUSED)
+  @harness.product(implementation=harness.BEST)
   def test_threads_change_no_bit(self, implementation):
     run = sized(1, 701, 1100, 4, 2, 8, **everything(1, 701, 1100, 4)).compile(implementation)
     first = run()

@@ -1,20 +1,25 @@
 """The converters, on plain mappings. The real libraries check their layouts in other suites."""
 
+import functools
+import json
 import pathlib
+import sys
 import tempfile
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
 from jax_ext import rnn
-from tests import harness
+from tests.support import harness
 
 STACK = rnn.LSTM(4, 5, 2, bidirectional=True)
 FORMATS = {
   "torch": (rnn.to_torch, rnn.from_torch),
   "keras": (rnn.to_keras, rnn.from_keras),
-  "onnx": (rnn.to_onnx, lambda *arguments: rnn.from_onnx(*arguments, linear_before_reset=1)),
+  "onnx": (rnn.to_onnx, functools.partial(rnn.from_onnx, linear_before_reset=1)),
 }
 
 
@@ -95,18 +100,117 @@ class CheckpointsTest(harness.TestCase):
           read(damaged)
         self.assertIn(repr(key), str(caught.exception))
 
+  @parameterized.product(
+    write=(rnn.to_torch, rnn.to_keras, rnn.to_onnx, rnn.to_flax), dtype=(jnp.bfloat16, np.float64)
+  )
+  def test_named_weights_are_written_as_flat_ones_are(self, write, dtype):
+    weights = weights_for(STACK, dtype)
+    with jax.enable_x64():
+      named = jax.tree.map(np.asarray, STACK.unpack(weights))
+    self.assert_same_bits(write(STACK, named), write(STACK, weights))
+    with self.assertRaisesRegex(ValueError, "weights: .*'bias_hh_l0_reverse'"):
+      write(STACK, without(named, "bias_hh_l0_"))
+
+  @parameterized.product(
+    style=("linen", "nnx", "nnx_optimized"), layer=(STACK, rnn.Elman(3, 3, 11, bias=False))
+  )
+  def test_flax_round_trips(self, style, layer):
+    weights, x = weights_for(layer) / 3, np.ones((2, 3, layer.input_size), np.float32)
+    stored = rnn.to_flax(layer, weights, style)
+    found, flat = rnn.from_flax({"params": {"rnn": stored, "head": {"kernel": np.ones((2, 2))}}})
+    self.assert_close(found(flat, x), layer(weights, x))
+    self.assert_same_bits(rnn.to_flax(found, flat, style), stored)
+
+  @parameterized.product(name=list(FORMATS), extra=("gain", "ln.weight", "adapter.down.weight"))
+  def test_an_unused_key_in_the_network_is_named(self, name, extra):
+    write, read = FORMATS[name]
+    layer = rnn.GRU(2, 3)
+    stored = write(layer, weights_for(layer), "rnn.") | {f"rnn.{extra}": np.ones(3)}
+    with self.assertRaisesRegex(ValueError, f"got 'rnn.{extra}' too"):
+      read(stored)
+    self.assert_same_bits(read(stored, ignore=extra)[1], weights_for(layer))
+
+  def test_keys_beside_a_network_at_the_top(self):
+    stored = rnn.to_torch(STACK, weights_for(STACK))
+    others = {"head.weight": np.ones(3), "step": np.int32(4), "loss": 0.5, "classes": ["a"]}
+    self.assert_same_bits(rnn.from_torch(stored | others)[1], weights_for(STACK))
+    for key in ("weight_ch_l0", "weight_hh_l0_scale", "ln_ih.weight", "lora.weight_hh_l0.A"):
+      with self.subTest(key), self.assertRaisesRegex(ValueError, f"got '{key}' too"):
+        rnn.from_torch(stored | {key: np.ones(3)})
+
+  def test_a_list_that_fits_two_networks(self):
+    stack, pair = rnn.LSTM(4, 4, 2), rnn.LSTM(4, 4, bidirectional=True)
+    arrays = list(rnn.to_keras(stack, weights_for(stack)).values())
+    with self.assertRaisesRegex(ValueError, "could be either.*num_layers=2"):
+      rnn.from_keras(arrays)
+    self.assertEqual(rnn.from_keras(arrays, num_layers=2)[0], stack)
+    self.assertEqual(rnn.from_keras(arrays, bidirectional=True)[0], pair)
+
+  @parameterized.parameters(STACK, rnn.GRU(2, 3, 2), rnn.GRU(2, 3, 3, bias=False))
+  def test_a_list_that_fits_one_stack(self, layer):
+    stored = rnn.to_keras(layer, weights_for(layer))
+    found, flat = rnn.from_keras(list(stored.values()))
+    self.assertEqual(found, layer)
+    self.assert_same_bits(rnn.to_keras(found, flat), stored)
+
+  def test_damaged_files(self):
+    folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
+    np.savez(folder / "whole.npz", **rnn.to_torch(STACK, weights_for(STACK)))
+    np.savez(folder / "pickle.npz", weight_hh=np.array([print], object))
+    (folder / "nothing").mkdir()
+    (folder / "cut.npz").write_bytes((folder / "whole.npz").read_bytes()[:-50])
+    (folder / "cut.index.json").write_text('{"weight_map": {"a": ')
+    (folder / "lost.index.json").write_text(json.dumps({"weight_map": {"a": "absent.npz"}}))
+    for name in ("empty.pt", "model.onnx", "model-00001-of-00002.safetensors"):
+      (folder / name).touch()
+    for name, pattern in (
+      ("pickle.npz", "pickle.npz.*allow_pickle"),
+      ("cut.npz", "a whole NumPy file, got .*cut.npz"),
+      ("cut.index.json", "an index of shards.*cut.index.json"),
+      ("empty.pt", "empty.pt', which is empty"),
+      ("model.onnx", "which is for rnn.from_onnx"),
+      ("model-00001-of-00002.safetensors", "an index beside the shard"),
+      ("nothing", "a folder with one index"),
+    ):
+      with self.subTest(name), self.assertRaisesRegex(ValueError, pattern):
+        rnn.from_torch(folder / name)
+    for name in ("absent.npz", "lost.index.json"):
+      with self.subTest(name), self.assertRaisesRegex(FileNotFoundError, "absent.npz"):
+        rnn.from_torch(folder / name)
+
+  @parameterized.parameters(
+    (rnn.from_torch, "a.pt", "torch"),
+    (rnn.from_torch, "a.safetensors", "safetensors"),
+    (rnn.from_keras, "a.keras", "h5py"),
+    (rnn.from_onnx, "a.onnx", "onnx"),
+  )
+  def test_a_missing_library_names_its_extra(self, read, name, library):
+    path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), name)
+    path.write_text("weights")
+    with mock.patch.dict(sys.modules, {library: None}):
+      with self.assertRaisesRegex(ImportError, rf"jax_ext\[{library}\]"):
+        read(path)
+
   def test_other_errors(self):
     torch, gru = rnn.to_torch(STACK, weights_for(STACK)), rnn.GRU(2, 3, reset_after=False)
     onnx = rnn.to_onnx(rnn.LSTM(2, 3), np.ones(84))
+    keras = rnn.to_keras(rnn.LSTM(2, 3), np.ones(84))
     for call, pattern in (
+      (lambda: rnn.from_keras(list(keras.values()), nonlinearity="relu"), "'tanh'.*got 'relu'"),
+      (lambda: rnn.from_torch(torch, nonlinearity="relu"), "only activation of rnn.LSTM"),
+      (lambda: rnn.from_torch(torch, num_layers=3), "num_layers: expected 2, .*got 3"),
+      (lambda: rnn.to_flax(gru, np.ones(63)), "expected reset_after=True, as Flax has it"),
+      (lambda: rnn.to_flax(rnn.GRU(2, 3), np.ones(63), "nnx"), "nnx.GRUCell has no bias"),
+      (lambda: rnn.to_flax(gru, np.ones(63), "haiku"), "style: expected one of"),
       (lambda: rnn.from_torch({"a": 1}), "expected keys that match .*weight.*, got 'a'"),
-      (lambda: rnn.from_torch("model.pt"), "npz or .safetensors file, got 'model.pt'"),
+      (lambda: rnn.from_torch("model.txt"), "ends in .pt, .*npz, got 'model.txt'"),
       (lambda: rnn.from_torch(without(torch, "_l0")), "expected the key 'weight_hh_l0'"),
       (lambda: rnn.from_torch(torch | {"bias_ih_l99999999999": 0}), "the key 'weight_ih_l2'"),
       (lambda: rnn.from_torch(torch | {"bias_ih_l0": np.ones(20, "i1")}), "floating.*got int8"),
-      (lambda: rnn.from_keras([np.ones(2)] * 5), "2, 3, 4 or 6 arrays, got 5"),
+      (lambda: rnn.from_keras([np.ones(2)] * 5), "2 or 3 arrays for each .* got 5"),
       (lambda: rnn.from_onnx(rnn.to_onnx(gru, np.ones(63))), "linear_before_reset: expected"),
       (lambda: rnn.from_onnx(onnx | {"P": np.ones((1, 9))}), "'P': .*no peepholes"),
+      (lambda: rnn.from_onnx(without(onnx, "B") | {"bias": onnx["B"]}), "got 'bias' too"),
       (lambda: rnn.to_torch(gru, np.ones(63)), "expected reset_after=True, as PyTorch has it"),
       (lambda: rnn.to_keras(rnn.LSTM(2, 3, proj_size=2), 0), "expected proj_size=0"),
       (lambda: rnn.to_onnx(gru, np.ones(62)), r"weights: expected .*\(63,\), got .*\(62,\)"),

@@ -1,6 +1,8 @@
 """The CPU plugin: loading, threads, memory, and the checks at its boundary."""
 
 import subprocess
+import sys
+import types
 from unittest import mock
 
 import jax
@@ -11,8 +13,8 @@ from absl.testing import absltest, parameterized
 from jax_ext import nn
 from jax_ext._src import plugin
 from jaxlib_ext import _cpu
-from tests import harness
-from tests.attention_cases import sized
+from tests.support import harness
+from tests.support.attention_cases import sized
 
 WITHOUT_PLUGIN = """
 import sys
@@ -38,7 +40,7 @@ class LoadingTest(harness.TestCase):
     )
     self.assertEqual(run.stdout, "[1. 1. 1.]\n", run.stderr)
     self.assertRegex(run.stderr, "UserWarning: .*plugin did not load.*build/build.py setup")
-    self.assertRegex(run.stderr, "ValueError: implementation='cpu' cannot serve.*did not load")
+    self.assertRegex(run.stderr, "Refused: implementation='cpu' cannot serve.*did not load")
 
   def test_a_plugin_for_another_release_says_what_to_install(self):
     self.assertIs(plugin._load("cpu"), _cpu)
@@ -48,6 +50,24 @@ class LoadingTest(harness.TestCase):
     self.enterContext(mock.patch("importlib.util.find_spec"))
     self.enterContext(mock.patch("importlib.metadata.version", return_value="0.0.1"))
     self.assertRegex(plugin._load("rocm"), r"from jax_ext 0.0.1.*install jax_ext_rocm==\d")
+
+  @absltest.skipUnless(sys.platform == "linux", "the cuda plugin is built on Linux")
+  def test_the_cuda_plugin_is_there_and_loads_nothing_of_nvidias(self):
+    run = harness.run_python(
+      "import jax, re\n"
+      "libraries = lambda: set(re.findall(r'libcu\\w+', open('/proc/self/maps').read()))\n"
+      "before = libraries()\n"
+      "from jax_ext._src import plugin\n"
+      "print('cuda' in plugin.modules, libraries() - before)"
+    )
+    self.assertEqual((run.stdout, run.stderr), ("True set()\n", ""))
+
+  def test_a_missing_cudnn_or_a_stale_cuda_plugin_says_what_to_do(self):
+    module = mock.Mock(**{"library_version.side_effect": RuntimeError("could not load libcudnn")})
+    with mock.patch.dict(plugin.modules, cuda=module):
+      self.assertRegex(plugin.why_missing("cuda"), r"could not load libcudnn.*jax\[cuda12\]")
+    with mock.patch.dict(sys.modules, {"jaxlib_ext._cuda": types.SimpleNamespace(__file__="it")}):
+      self.assertRegex(plugin._load("cuda"), "earlier release: uninstall jax_ext_cuda")
 
   def test_instruction_sets_differ(self):
     """Otherwise the runs on each of them would prove nothing."""
@@ -129,6 +149,7 @@ class BoundaryTest(harness.TestCase):
     ({}, {"row_max": zeros(2, 3, 3)}, {}, "row_max: expected shape"),
     ({}, {}, {"scale": np.float32(1)}, "scale: "),
     ({}, {}, {"left_window": np.int64(-1)}, "left_window"),
+    ({}, {}, {"novelty": np.int64(1)}, "novelty: an attribute that .*does not know"),
   )
   def test_attention_refuses_bad_calls(self, operands, results, attributes, pattern):
     good = {"query": zeros(2, 3, 4, 8), "key": zeros(2, 5, 2, 8), "value": zeros(2, 5, 2, 8)}
@@ -141,6 +162,17 @@ class BoundaryTest(harness.TestCase):
       )
 
   @parameterized.parameters(
+    ("dropout_rate", np.float64(0.5)), ("page_size", np.int64(2)), ("xla.hint", True)
+  )
+  def test_an_attribute_without_its_buffer_or_from_xla_changes_nothing(self, name, value):
+    x = np.random.default_rng(0).standard_normal((2, 3, 4, 8), np.float32)
+    arguments = "jax_ext_attention_forward_v1", {"query": x, "key": x, "value": x}, {"output": x}
+    plain = {"scale": np.float64(0.5)}
+    self.assert_same_bits(
+      self.call(*arguments, plain | {name: value}), self.call(*arguments, plain)
+    )
+
+  @parameterized.parameters(
     ({"weights": zeros(83)}, {}, {}, r"weights: expected shape \(84\)"),
     ({"x": zeros(4, 2)}, {}, {}, "too few axes"),
     ({"h_0": zeros(1, 3, 3)}, {}, {}, "h_0: expected shape"),
@@ -151,6 +183,7 @@ class BoundaryTest(harness.TestCase):
     ({}, {}, {"cell": "mystery"}, "cell: "),
     ({}, {}, {"layers": np.int64(2**62)}, "layers: "),
     ({}, {}, {"units": np.int64(-3)}, "units"),
+    ({}, {}, {"scale": np.float64(1)}, "scale: an attribute that .*does not know"),
   )
   def test_rnn_refuses_bad_calls(self, operands, results, attributes, pattern):
     good = {"cell": "lstm", "layers": np.int64(1), "units": np.int64(3)}

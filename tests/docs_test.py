@@ -2,7 +2,7 @@
 
 from absl.testing import absltest, parameterized
 
-from tests import harness
+from tests.support import harness
 
 
 class DocsTest(harness.TestCase):

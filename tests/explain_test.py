@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 import jax_ext
 from jax_ext import nn, rnn
-from tests import activation_oracle, harness
+from tests.support import activation_oracle, harness
 
 HEADS = jax.ShapeDtypeStruct((2, 4096, 4, 64), jnp.float32)
 MATRIX = jax.ShapeDtypeStruct((128, 16), jnp.float32)
@@ -33,6 +33,25 @@ def by_hand(softmax, x):
   return softmax(logits) @ x
 
 
+def lstm_step(w, state, x, sigmoid=jax.nn.sigmoid, tanh=jnp.tanh, normalise=lambda x: x):
+  h, c = state
+  i, f, g, o = jnp.split(normalise(x @ w[:16, :64] + h @ w[16:32, :64] + 1), 4, -1)
+  c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+  h = sigmoid(o) * tanh(c)
+  return (h, c), h
+
+
+def gru_step(w, state, x, reset_after=True):
+  h = jnp.where(x[0] > 0, 0, state[0])
+  r, z = jnp.split(nn.sigmoid(jnp.concatenate([x, h]) @ w[:32, :32]), 2)
+  n = nn.tanh(x + (r * (h @ w[:16, :16]) if reset_after else (r * h) @ w[:16, :16]))
+  return (n + z * (h - n), state[1]), h
+
+
+def scanned(step, x):
+  return jax.lax.scan(functools.partial(step, jnp.tile(x, 4)), (x[0], x[1]), x)[1].sum()
+
+
 class CallsTest(harness.TestCase):
   def test_each_call_has_its_own_place_and_cost(self):
     report = jax_ext.explain(jax.jit(model), HEADS, platform="cpu")
@@ -48,11 +67,12 @@ class CallsTest(harness.TestCase):
     self.assertRegex(str(report), r"attention forward +first +explain_test.py:\d+ +cpu +17.18 G")
 
   def test_another_platform_and_the_backward_pass(self):
-    calls = jax_ext.explain(jax.grad(model), HEADS, platform="rocm").calls
+    heads = jax.ShapeDtypeStruct((20, *HEADS.shape[1:]), jnp.float32)
+    calls = jax_ext.explain(jax.grad(model), heads, platform="rocm").calls
     self.assertEqual([call.stage for call in calls], ["forward"] * 3 + ["backward"] * 3)
     self.assertEqual([call.backend for call in calls[:3]], ["blockwise", "blockwise", "xla"])
     self.assertIn("this program is for rocm", calls[0].declined["cpu"])
-    self.assertEqual(calls[0].saved_bytes, 4 * 2 * 4096 * 4 * (64 + 2))
+    self.assertEqual(calls[0].saved_bytes, 4 * 20 * 4096 * 4 * (64 + 2))
     self.assertEqual(calls[-1].flops, 2.5 * calls[0].flops)
     with self.assertRaisesRegex(ValueError, "^platform: .*got 'gpu'"):
       jax_ext.explain(model, HEADS, platform="gpu")
@@ -83,6 +103,35 @@ class AdviceTest(harness.TestCase):
       [(a.use, a.bytes) for a in report.advice], [("nn.dot_product_attention", 4 * 128**2)]
     )
     self.assertRegex(str(report), r"explain_test.py:\d+ +softmax attention .* 64 KiB")
+
+  @parameterized.parameters(
+    (lstm_step, {}, "LSTM", 4),
+    (lstm_step, {"sigmoid": nn.sigmoid, "tanh": nn.tanh}, "LSTM", 4),
+    (gru_step, {}, "GRU", 3),
+    (gru_step, {"reset_after": False}, "GRU", 3),
+  )
+  def test_a_recurrent_scan(self, step, options, cell, line):
+    function = functools.partial(scanned, functools.partial(step, **options))
+    for form in (function, jax.jit(jax.grad(function))):
+      advice = jax_ext.explain(form, MATRIX).advice
+      self.assertEqual([(a.source, a.use) for a in advice], [(line_of(step, line), f"rnn.{cell}")])
+
+  def test_what_is_not_a_recurrent_scan(self):
+    def layers(x):  # One step through a stack, with weights for each layer.
+      def layer(h, own):
+        return lstm_step(own[0], (own[1], own[1]), h)[1], None
+
+      return jax.lax.scan(layer, x[0], (jnp.stack([jnp.tile(x, 4)] * 3), x[:3]))
+
+    ours = rnn.LSTM(16, 4, implementation="xla")
+    for function in (
+      layers,
+      lambda x: lstm_step(jnp.tile(x, 4), (x[0], x[1]), x[2]),
+      lambda x: scanned(functools.partial(lstm_step, normalise=jax.nn.standardize), x),
+      lambda x: scanned(functools.partial(lstm_step, sigmoid=jax.nn.hard_sigmoid), x),
+      lambda x: ours(jnp.ones(ours.num_params), x[None]),
+    ):
+      self.assertEmpty(jax_ext.explain(function, MATRIX).advice)
 
   def test_no_false_alarms(self):
     names = [*activation_oracle.DEFINITIONS, "softmax", "log_softmax", "logsumexp", "logmeanexp"]

@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_ext
-from tests import exportable, harness
+from tests.support import exportable, harness
 
 RUN = """
 import os, pathlib, jax, jax_ext, numpy as np

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import AxisType, PartitionSpec
 
 from jax_ext import initializers
-from tests import harness
+from tests.support import harness
 
 SHAPE = (3, 4, 6)
 PRESETS = [

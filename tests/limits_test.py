@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest
 
 from jax_ext import nn, rnn
-from tests import attention_cases, harness
+from tests.support import attention_cases, harness
 
 LONG = 100_000
 # The cap leaves room for the results, but not for the kernel's packed copy of the weights.

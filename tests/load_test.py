@@ -13,7 +13,7 @@ import numpy as np
 from absl.testing import absltest
 
 from jax_ext import nn, rnn
-from tests import attention_cases, harness, recurrent_cases
+from tests.support import attention_cases, harness, recurrent_cases
 
 # Large enough for threads to share. With one sequence, they wait for each other at every step.
 ATTENTION = attention_cases.sized(2, 600, 600, 2, 2, 16, is_causal=True)
@@ -21,7 +21,8 @@ LSTM = recurrent_cases.sized(rnn.LSTM(8, 256), 1, 60)
 ON_ONE_CORE = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from tests import harness, load_test
+from tests.support import harness
+from tests import load_test
 run = load_test.compiled()
 with harness.thread_count(4):
   crowded = run()

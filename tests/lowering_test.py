@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 import re
 from unittest import mock
 
@@ -10,21 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax.sharding import AxisType
 
 import jax_ext
 from jax_ext import nn, rnn
-from jax_ext._src import compat, vendor
-from jax_ext._src.attention import cudnn
+from jax_ext._src import compat
+from jax_ext._src.fused import target
+from jax_ext._src.fused.operation import OPERATIONS
+from jax_ext._src.recurrent.backends.miopen import Miopen
 from jax_ext._src.recurrent.layers import layout_of
-from jax_ext._src.recurrent.miopen import Miopen
-from tests import harness
-from tests.vendor_programs import PROGRAMS
+from tests.support import harness, ordinary_calls
+from tests.support.vendor_programs import PROGRAMS
 
 PLATFORMS = {"cudnn": "cuda", "miopen": "rocm", "pallas": "tpu"}
 
 
 def lowered(function, shapes, platform):
-  return jax.jit(function).trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
+  with target.assume(platform):
+    return harness.lowered(function, *shapes, platform=platform).as_text()
 
 
 def custom_calls(text):
@@ -55,13 +59,17 @@ class LoweringTest(harness.TestCase):
     program = PROGRAMS[name]
     self.assertEmpty(custom_calls(lowered(program.training_step(None), program.shapes, platform)))
 
-  @parameterized.product(entry=list(vendor.PASSED_ON_HARDWARE), passed=(False, True))
-  def test_the_table_makes_a_kernel_the_default(self, entry, passed):
+  @parameterized.product(
+    entry=[("attention", "cudnn"), ("attention", "pallas"), ("recurrent", "miopen")],
+    passed=(False, True),
+  )
+  def test_passing_on_hardware_makes_a_kernel_the_default(self, entry, passed):
     kind, implementation = entry
     program = PROGRAMS["causal" if kind == "attention" else "lstm"]
+    backend = OPERATIONS[kind].backend(implementation)
     self.addCleanup(jax.clear_caches)
     jax.clear_caches()
-    with mock.patch.dict(vendor.PASSED_ON_HARDWARE, {entry: passed}), usual_precision():
+    with mock.patch.object(backend, "passed_on_hardware", passed), usual_precision():
       text = lowered(program.training_step(None), program.shapes, PLATFORMS[implementation])
     self.assertEqual(custom_calls(text), set(program.targets[implementation] * passed))
 
@@ -96,6 +104,7 @@ class CudnnByDefaultTest(harness.TestCase):
   def test_an_exported_program_stays_portable(self, name):
     program = PROGRAMS[name]
     export = jax.export.export(jax.jit(program.training_step(None)), platforms=["cuda"])
+    self.enter_context(target.assume("cuda"))
     self.assertEmpty(custom_calls(export(*program.shapes).mlir_module()))
 
   @parameterized.parameters(
@@ -110,15 +119,76 @@ class CudnnByDefaultTest(harness.TestCase):
     self.assertIn(call.backend, ("blockwise", "xla"))
     self.assertRegex(call.declined["cudnn"], f"{why}.*only when named")
 
-  def test_a_faulty_release_is_avoided(self):
+  @parameterized.parameters(
+    # The capability, cuDNN's version, the widths, whether it trains, and what stands in the way.
+    (7.5, 92400, (64, 64), False, "capability 8.0 or later"),
+    (9.0, 91001, (64, 64), False, "known faults"),
+    (9.0, 91002, (64, 64), True, None),
+    (9.0, 91400, (64, 64), False, "known faults.*only when named"),
+    (8.9, 92400, (136, 136), False, "up to 128"),
+    (9.0, 92400, (256, 256), True, None),
+    (10.0, 92400, (160, 160), False, None),
+    (10.0, 92400, (160, 160), True, "only 192 and 128, or 256"),
+    (10.0, 91100, (192, 128), True, None),
+    (10.0, 91002, (192, 128), True, "trains up to 128"),
+    (10.0, 92200, (256, 256), True, "needs cuDNN 9.23"),
+    (10.0, 92300, (256, 256), True, None),
+    (10.3, 91002, (64, 64), False, "needs cuDNN 9.11"),
+    (12.0, 91800, (64, 64), False, "needs cuDNN 9.18.1"),
+    (12.0, 91801, (128, 128), True, None),
+    (12.0, 92400, (192, 128), True, "up to 128"),
+  )
+  def test_limits(self, capability, version, widths, training, reason):
+    with mock.patch.object(compat, "cudnn_version", return_value=version):
+      self.assert_declines(capability, training, reason, *(half(1, 64, 2, x) for x in widths))
+
+  @parameterized.parameters(
+    (9.0, 91700, (0,), None),
+    (10.0, 91700, (0,), "deterministic training needs cuDNN 9.18"),
+    (10.0, 91800, (0,), None),
+    (10.0, 91800, (0, 2), "nor a deterministic one"),
+    (12.0, 92400, (0,), "no deterministic training"),
+  )
+  def test_limits_of_deterministic_training(self, capability, version, varied, reason):
+    self.enter_context(mock.patch.dict(os.environ, XLA_FLAGS="--xla_gpu_deterministic_ops=true"))
+    self.enter_context(mock.patch.object(compat, "cudnn_version", return_value=version))
     x = half(1, 64, 2, 8)
-    for version, backend in ((91400, "xla"), (91900, "cudnn")):
-      with (
-        mock.patch.multiple(cudnn, default_platform=lambda: "cuda", _compute_capability=lambda: 9),
-        mock.patch.object(compat, "cudnn_version", return_value=version),
-      ):
-        report = jax_ext.explain(nn.dot_product_attention, x, x, x, platform="cuda")
-      self.assertEqual(report.calls[0].backend, backend)
+    self.assert_declines(capability, varied, reason, x, x, half(64))
+
+  def assert_declines(self, capability, varied, reason, *shapes):
+    def attend(query, value, *bias):
+      return nn.dot_product_attention(query, query, value, *bias).sum()
+
+    jax.clear_caches()
+    function = jax.grad(attend, (0,) if varied is True else varied) if varied else attend
+    for call in jax_ext.explain(function, *shapes, platform=f"cuda:{capability}").calls:
+      self.assertEqual(call.backend, "xla" if reason else "cudnn")
+      self.assertRegex(call.declined.get("cudnn", "none"), reason or "none")
+
+  def test_one_query_at_an_offset_needs_no_bias(self):
+    call = ordinary_calls.CALLS["decoding at an offset"]
+    text = lowered(call.program(nn, implementation="cudnn"), call.shapes, "cuda")
+    self.assertEqual(custom_calls(text), {"__cudnn$fmhaSoftmax"})
+    self.assertIn("(tensor<8x1x32x128xf16>, tensor<8x32768x8x128xf16>,", text)
+
+  @parameterized.parameters((2**13, 1, "xla"), (2**14, 1, "blockwise"), (2**14, 8, "xla"))
+  def test_blockwise_is_for_gigabytes_on_each_device(self, length, devices, backend):
+    mesh = jax.make_mesh((devices,), "x", (AxisType.Auto,), devices=jax.devices()[:devices])
+    sharding = jax.NamedSharding(mesh, jax.P("x"))
+    x = jax.ShapeDtypeStruct((8, length, 1, 64), jnp.float32, sharding=sharding)
+    gradient = jax.grad(lambda x: nn.dot_product_attention(x, x, x, is_causal=True).sum())
+    with target.assume("cuda"):
+      self.assertEqual(harness.backends(gradient, x, platform="cuda"), {backend} - {"xla"})
+    self.assertNotRegex(lowered(gradient, [x], "cuda"), r"stablehlo\.(case|if)")
+
+  @parameterized.parameters("xla", "blockwise")
+  def test_plain_products_keep_16_bit_operands(self, implementation):
+    program = PROGRAMS["lengths_and_window"]
+    text = lowered(program.training_step(implementation), program.shapes, "cuda")
+    products = re.findall(
+      r"dot_general.*: \(tensor<.*?x([bf]+\d+)>, tensor<.*?x([bf]+\d+)>\)", text
+    )
+    self.assertEqual(set(products), {("bf16", "bf16")})
 
   def test_16_bit_states_are_not_rounded_at_every_step(self):
     layer = rnn.GRU(3, 5)
@@ -132,7 +202,7 @@ class CudnnByDefaultTest(harness.TestCase):
     self.assertEmpty(custom_calls(lowered(jax.vmap(layer, (0, None)), shapes, "cuda")))
     (call,) = jax_ext.explain(jax.vmap(layer, (0, None)), *shapes, platform="cuda").calls
     self.assertEqual(call.backend, "xla")
-    self.assertIn("mapped weights", call.declined["cudnn"])
+    self.assertIn("mapped weights", call.declined["cudnn_float32"])
 
 
 class DescriptorTest(harness.TestCase):
@@ -144,7 +214,7 @@ class DescriptorTest(harness.TestCase):
     ),
     (rnn.LSTM(3, 5, 2, proj_size=4), "bfloat16", "02 03 02 02000000 03000000 05000000 04000000"),
     (rnn.GRU(3, 5, precision="default"), "float32", "03 00 06 01000000 03000000 05000000 00000000"),
-    (rnn.Elman(3, 5, bias=False), "float16", "01 02 00 01000000 03000000 05000000 00000000"),
+    (rnn.Elman(3, 5, bias=False), "float16", "01 02 02 01000000 03000000 05000000 00000000"),
   )
   def test_the_bytes_are_pinned(self, layer, dtype, after_version):
     """Exported programs hold them."""
@@ -160,9 +230,9 @@ class RefusalTest(harness.TestCase):
     ("cudnn", {"dtype": jnp.float32}, "query is float32, and it takes bfloat16 or float16"),
     ("cudnn", {"width": 12}, "width 12, and it takes multiples of 8"),
     ("cudnn", {"width": 264}, "up to 256"),
-    ("cudnn", {"logits_soft_cap": 30}, "logits_soft_cap"),
-    ("cudnn", {"sinks": np.zeros(2)}, "sinks"),
-    ("cudnn", {"alibi_slopes": np.zeros(2)}, "pass their terms as a bias"),
+    ("cudnn", {"logits_soft_cap": 30, "bias": np.zeros(4)}, "logits_soft_cap"),
+    ("cudnn", {"alibi_slopes": np.zeros(2), "mask": np.ones(4, bool)}, "alibi_slopes"),
+    ("pallas", {"alibi_slopes": np.zeros(2)}, "pass their terms as a bias"),
     ("cudnn", {"scale": 1e9}, "scale of at most"),
     ("cudnn", {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}, "dropout"),
     ("pallas", {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}, "dropout"),
@@ -198,7 +268,7 @@ class RefusalTest(harness.TestCase):
   def test_a_missing_plugin_on_its_own_platform(self):
     layer = rnn.GRU(2, 7, implementation="miopen")
     with (
-      mock.patch("jax_ext._src.recurrent.gpu.default_platform", return_value="rocm"),
+      mock.patch.object(target, "local", return_value=target.Target("rocm")),
       self.assertRaisesRegex(ValueError, "rocm plugin did not load.*setup rocm"),
     ):
       jax.eval_shape(layer, jnp.zeros(layer.num_params), jnp.zeros((1, 1, 2)))

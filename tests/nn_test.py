@@ -12,12 +12,17 @@ from absl.testing import absltest, parameterized
 from jax.experimental.pallas import tpu
 
 from jax_ext import nn
-from jax_ext._src.attention.operation import Attention
-from tests import attention_cases, attention_contract, fmha_imitation, harness
-from tests.attention_cases import sized
-from tests.attention_contract import AttentionTestCase
+from jax_ext._src import compat
+from jax_ext._src.fused import primitives, target
+from tests.support import attention_cases, attention_contract, harness
+from tests.support.attention_cases import sized
+from tests.support.attention_contract import AttentionTestCase
 
-IMPLEMENTATIONS = ("xla", "blockwise", *harness.FUSED)
+# Every case here names what it runs. Vendors' kernels take only some problems, and are at the end.
+KERNELS = ("cpu",) * (harness.DEVICE == "cpu")
+IMPLEMENTATIONS = ("xla", "blockwise", *KERNELS)
+# For cases about tiles and 16-bit operands, which the reference does not have.
+TILED = KERNELS or ("blockwise",)
 each_implementation = harness.for_each(*IMPLEMENTATIONS)
 TYPES = ("float32", "float32", "bfloat16", "float32", "float16", "float64")
 
@@ -38,11 +43,39 @@ def averages(implementation, values=(1, 2, 6), queries=3, **options):
 class OracleTest(AttentionTestCase):
   @parameterized.parameters(
     harness.sample(itertools.product(("xla", "blockwise"), range(24)), 3)
-    + harness.sample(itertools.product(harness.FUSED, range(180)), 2)
+    + harness.sample(itertools.product(KERNELS, range(180)), 2)
   )
   def test_drawn_problems(self, implementation, seed):
     dtype = jnp.dtype(TYPES[seed % len(TYPES)])
     self.check(attention_cases.drawn(seed, dtype), implementation)
+
+  @parameterized.parameters(harness.sample(itertools.product(IMPLEMENTATIONS[-1:], range(90)), 5))
+  def test_many_small_heads(self, implementation, seed):
+    dtype = jnp.dtype(TYPES[seed % len(TYPES)])
+    self.check(attention_cases.drawn(seed, dtype, small=True), implementation)
+
+  @parameterized.parameters(
+    ((1e9, 1, 3), {}),
+    ((100, 1, 3), {"scale": 1e37}),
+    ((1, 1, 3), {"bias": np.float32(-1e30)}),
+    ((1, 1, 3), {"bias": np.float32([-np.inf, -np.inf, 0]), "is_causal": True}),
+    ((1, 1, np.inf), {"is_causal": True}),
+    ((1, np.nan, 3), {"is_causal": True}),
+  )
+  def test_small_heads_have_the_edges_of_one_example(self, sizes, options):
+    query, key, value = (
+      column(1, 0.5, -1) * sizes[0],
+      column(3, 2, sizes[1]),
+      column(1, 2, sizes[2]),
+    )
+
+    def run(*arrays):
+      attend = functools.partial(nn.dot_product_attention, implementation=TILED[0], **options)
+      y, pullback = jax.vjp(attend, *arrays)
+      return y[-1], pullback(jnp.ones_like(y))[2][-1]
+
+    many = (jnp.tile(x, (19, 1, 1, 1)) for x in (query, key, value))
+    self.assert_close(jax.jit(run)(*many), jax.jit(run)(query, key, value))
 
   @harness.product(
     (
@@ -58,7 +91,7 @@ class OracleTest(AttentionTestCase):
   def test_problems_of_many_tiles(self, sizes, options, implementation):
     self.check(sized(*sizes, **options), implementation)
 
-  @harness.product(axes=list(range(16)), implementation=harness.FUSED)
+  @harness.product(axes=list(range(16)), implementation=TILED)
   def test_every_broadcast_of_bias_and_mask(self, axes, implementation):
     random = np.random.default_rng(axes)
     shape = [size if axes >> i & 1 else 1 for i, size in enumerate((2, 4, 530, 520))]
@@ -73,7 +106,7 @@ class OracleTest(AttentionTestCase):
   @harness.product(
     bias_type=("bfloat16", "float16", "float32"),
     dtype=("bfloat16", "float32"),
-    implementation=harness.FUSED,
+    implementation=TILED,
   )
   def test_bias_of_another_type(self, bias_type, dtype, implementation):
     bias = np.random.default_rng(0).standard_normal((20, 21)).astype(jnp.dtype(bias_type))
@@ -200,7 +233,7 @@ class ExtremesTest(AttentionTestCase):
     self.check(sized(1, 20, 30, 1, 1, 4, scale=scale, bias=bias, is_causal=True), implementation)
 
   @harness.product(
-    size_and_scale=((1, 0.0), (1, -0.3), (1e5, 0.3), (1e20, 3e-38)), implementation=harness.FUSED
+    size_and_scale=((1, 0.0), (1, -0.3), (1e5, 0.3), (1e20, 3e-38)), implementation=TILED
   )
   def test_bfloat16_products_take_any_scale(self, size_and_scale, implementation):
     size, scale = size_and_scale
@@ -217,6 +250,7 @@ class ExtremesTest(AttentionTestCase):
         query, key, value, scale=scale, implementation=implementation
       )
       self.assert_close(output.ravel(), [best])
+    self.assert_close(averages(implementation, bias=jnp.array([0, jnp.inf, 0])), [np.nan] * 3)
     bias = jnp.log(jnp.array([1.0, 2.0, 1.0]))
     self.assert_close(averages(implementation, scale=3e38, bias=bias), [2.75] * 3)
 
@@ -324,39 +358,79 @@ class ArgumentKindsTest(AttentionTestCase):
     self.assert_close(pullback(case.cotangents), (d_scale,))
 
 
-if harness.DEVICE in ("cpu", "cuda"):
+class PlainOnAcceleratorsTest(AttentionTestCase):
+  """Plain JAX takes another form there. A program that is traced for one runs on any device."""
 
-  class CudnnTest(attention_contract.VendorContract):
-    implementation = "cudnn"
+  def setUp(self):
+    super().setUp()
+    if harness.DEVICE == "cpu":
+      self.enter_context(target.assume("cuda"))
+      # Lowering would otherwise learn that this is a CPU.
+      self.enter_context(mock.patch.object(primitives, "for_platform", lambda call, *_: call))
 
-    def setUp(self):
-      super().setUp()
-      if harness.DEVICE == "cpu":
-        fmha_imitation.serve_cudnn_on_the_cpu(self)
+  @parameterized.parameters(harness.sample(itertools.product(("xla", "blockwise"), range(12)), 6))
+  def test_16_bit_products(self, implementation, seed):
+    dtype = jnp.dtype(("bfloat16", "float16")[seed % 2])
+    with jax.default_matmul_precision(None):
+      tolerance = 2 * float(jnp.finfo(dtype).eps)  # As for vendors: the weights are rounded.
+      self.check(attention_cases.drawn(seed, dtype), implementation, tolerance=tolerance)
 
-    @parameterized.parameters(harness.sample(range(8), 8))
-    def test_it_serves_a_call_that_names_nothing(self, seed):
-      case = attention_cases.drawn(seed, self.dtype, (8, 64))
-      for name in ("dropout_rate", "alibi_slopes", "logits_soft_cap", "sinks", "bias"):
-        case.arrays.pop(name, None), case.options.pop(name, None)
-      self.addCleanup(jax.clear_caches)
-      only_cudnn = [each for each in Attention.backends if each.name == "cudnn"]
-      self.enter_context(mock.patch.object(Attention, "backends", only_cudnn))
-      self.enter_context(mock.patch.object(Attention, "reference", side_effect=AssertionError))
-      with jax.default_matmul_precision(None):
-        self.check(case, None, tolerance=self.tolerance(self.dtype))
+  @parameterized.parameters((1, 2), (3, 2), (3, 3))
+  def test_a_cache_may_hold_anything_where_it_is_hidden(self, queries, group):
+    case = sized(2, queries, 40, 2 * group, 2, 8, is_causal=True, query_offset=np.int32([9, 30]))
+    expected = case.expected()
+    for name, garbage in (("key", np.inf), ("value", np.nan)):
+      case.arrays[name][0, 9 + queries :] = case.arrays[name][1, 30 + queries :] = garbage
+    self.check(case, "xla", expected)
+    case.arrays["value"][0, 8 + queries, 0, 5] = expected["inference"][0][0, -1, :group, 5] = np.nan
+    self.assert_close(case.compile("xla")()["inference"], expected["inference"])
+
+  def test_a_window_bounds_the_loop(self):
+    self.check(sized(1, 2500, 2600, 1, 1, 8, local_window_size=(300, 40)), "blockwise")
+
+  def test_huge_logits_with_an_inexact_scale(self):
+    case = sized(1, 20, 70, 1, 1, 24, dtype=jnp.bfloat16)
+    case.arrays["query"] = (case.arrays["query"] * 1e10).astype(jnp.bfloat16)
+    with jax.default_matmul_precision(None):
+      self.assert_close(case.compile("xla")()["inference"], case.expected()["inference"])
+
+
+if harness.DEVICE == "cuda":
+
+  class CudnnTest(attention_contract.CudnnContract):
+    pass
+
+  @absltest.skipUnless(
+    compat.CUDNN_TAKES_SCORE_MOD and target.expected().capability >= 9,
+    "needs jax 0.12.1 and Hopper",
+  )
+  class ScoreModTest(attention_contract.ScoreModContract):
+    pass
+
+  class CudnnByDefaultTest(CudnnTest):
+    by_default = True
+
+  if harness.IMITATED and not harness.THOROUGH:  # These name plain JAX, as they do on the CPU.
+    del OracleTest, HiddenKeysTest, ExtremesTest, ArgumentKindsTest, PlainOnAcceleratorsTest
 
 
 if harness.DEVICE in ("cpu", "tpu"):
 
   class PallasTest(attention_contract.VendorContract):
-    implementation = "pallas"
+    kernel = "pallas"
 
     def setUp(self):
       super().setUp()
       if harness.DEVICE == "cpu":  # For all threads: XLA splits a program on one of its own.
         tpu.set_tpu_interpret_mode()
         self.addCleanup(tpu.set_tpu_interpret_mode, None)
+
+    def test_gradients_do_not_inherit_the_rounding_of_the_output(self):
+      """With nearly equal values, a rounding of the output is as large as the whole gradient."""
+      case = self.sized(1, 8, 40, 1, 1, 8)
+      case.arrays["value"] = case.arrays["value"] + 100
+      case.arrays = {name: x.astype(jnp.bfloat16) for name, x in case.arrays.items()}
+      self.hold(case)
 
 
 if __name__ == "__main__":

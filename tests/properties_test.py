@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from jax_ext import nn
 from jaxlib_ext import _cpu
-from tests import harness, strategies
-from tests.strategies import SEEDS
+from tests.support import harness, strategies
+from tests.support.strategies import SEEDS
 
 CASES = int(os.environ.get("JAX_EXT_TEST_CASES", 480))
 FAMILY = 8  # Cases for each compiled program.

@@ -9,7 +9,7 @@ import scipy.special
 from absl.testing import absltest, parameterized
 
 from jax_ext import nn
-from tests import harness
+from tests.support import harness
 
 INF, NAN = np.inf, np.nan
 ORACLES = {
@@ -121,24 +121,37 @@ class SoftmaxTest(harness.TestCase):
     self.assert_close(jax.jit(lambda x: nn.logsumexp(x / divisor))(x), 1e10 / divisor)
     self.assert_close(jax.jit(jax.grad(lambda x: nn.logsumexp(x / divisor)))(x), first / divisor)
 
-  def test_infinities(self):
-    x = jnp.array([[INF, 1, -INF], [INF, INF, 0], [-INF] * 3, [3e38, -3e38, 3e38]])
+  @parameterized.parameters(0, 20)
+  def test_infinities(self, more):
+    x = np.float32([[INF, 1, -INF], [INF, INF, 0], [-INF] * 3, [3e38, -3e38, 3e38]])
     weights = np.array([[1, 0, 0], [0.5, 0.5, 0], [0, 0, 0], [0.5, 0, 0.5]])
+    added = (0, 0), (0, more)
+    x, weights = np.pad(x, added, constant_values=-INF), np.pad(weights, added)
     self.assert_close(nn.softmax(x), weights)
     with np.errstate(divide="ignore"):
       self.assert_close(nn.log_softmax(x), np.log(weights))
     self.assert_close(nn.logsumexp(x, -1), [INF, INF, -INF, 3e38])
     self.assert_close(jax.vmap(jax.grad(nn.logsumexp))(x), weights)
-    self.assertTrue(np.isfinite(jax.jacrev(nn.softmax)(x)).all())
+    self.assertTrue(np.isfinite(jax.jit(jax.hessian(scalar(nn.softmax)))(x)).all())
+
+  @parameterized.parameters(2, 16)
+  def test_along_a_sharded_axis(self, size):
+    x, mesh = normal(4, size), jax.make_mesh((1 + (jax.device_count() > 1),), ("x",))
+    with jax.set_mesh(mesh):
+      sharded = jax.device_put(x, jax.P(None, "x"))
+      by_rows = jax.shard_map(nn.log_softmax, in_specs=jax.P("x"), out_specs=jax.P("x"))
+      found = nn.softmax(sharded), jax.jit(by_rows)(jax.device_put(x, jax.P("x")))
+    self.assert_close(found, (ORACLES["softmax"](x, -1), ORACLES["log_softmax"](x, -1)))
 
   def test_initial_has_no_effect(self):
     for function in (nn.softmax, nn.log_softmax):
       self.assert_same_bits(function(normal(4), initial=-INF), function(normal(4)))
 
-  def test_the_custom_jvp_flag_keeps_only_the_output(self):
-    for custom, sizes in ((True, [7]), (False, [1, 1, 7])):
+  @parameterized.parameters(2, 4, 7, 40)
+  def test_softmax_saves_what_jax_saves(self, size):
+    for custom, sizes in ((True, [size]), (False, [1, 1, size])):
       with jax.softmax_custom_jvp(custom):
-        _, pullback = jax.vjp(nn.softmax, normal(7))
+        _, pullback = jax.vjp(nn.softmax, normal(size))
       self.assertEqual(sorted(x.size for x in jax.tree.leaves(pullback)), sizes)
 
 

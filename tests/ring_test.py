@@ -13,12 +13,42 @@ from jax.sharding import AxisType
 
 from jax_ext import nn
 from jax_ext._src.attention import ring
-from tests import harness
-from tests.attention_cases import sized
+from tests.support import harness
+from tests.support.attention_cases import sized
 
 SEQUENCE = P(None, "ring")
 IDS = np.tile(np.arange(64, dtype=np.int32) // 23, (2, 1))
 SEGMENTS = {"query_segment_ids": IDS, "key_value_segment_ids": np.where(IDS == 1, -1, IDS)}
+
+
+def _second_derivative(f, q, k, v, _):
+  gradient = jax.grad(lambda q, k: jnp.sin(f(q, k, v, is_causal=True)).sum(), (0, 1))
+  return jax.jvp(gradient, (q, k), (jnp.cos(q), v))[1]
+
+
+def _hidden_nan(f, q, k, v, _):
+  ids = {"query_segment_ids": IDS[:, 16:28], "key_value_segment_ids": IDS[:, 16:28]}
+  spoiled = [x.at[:, -1].set(jnp.nan) for x in (q, k, v)]
+  return [x[:, :7] for x in jax.grad(lambda *x: f(*x, **ids)[:, :7].sum(), (0, 1, 2))(*spoiled)]
+
+
+# Each takes an attention function, its three arrays and a traced integer.
+FORMS = {
+  "traced window": lambda f, q, k, v, n: f(q, k, v, local_window_size=(n, 1)),
+  "rows that see nothing": lambda f, q, k, v, n: f(
+    q, k, v, local_window_size=(-n, 5), return_residual=True
+  ),
+  "gradient in a scale": lambda f, q, k, v, n: jax.grad(lambda s: f(q, k, v, scale=s).sum())(n / 4),
+  "huge scale": lambda f, q, k, v, n: f(q, k, v, scale=1e30),
+  "no batch axis": lambda f, q, k, v, n: f(q[0], k[0], v[0], is_causal=True),
+  "two batch axes": lambda f, q, k, v, n: f(q[None], k[None], v[None], is_causal=True),
+  "fewer queries": lambda f, q, k, v, n: f(q[:, :8], k, v, is_causal=True),
+  "16-bit keys": lambda f, q, k, v, n: f(q, k.astype("bfloat16"), v.astype("bfloat16")),
+  "vmap": lambda f, q, k, v, n: jax.vmap(f, (0, None, None))(q, k[0], v[0]),
+  "jvp": lambda f, q, k, v, n: jax.jvp(f, (q, k, v), (jnp.cos(q), v, k)),
+  "second derivative": _second_derivative,
+  "hidden NaN": _hidden_nan,
+}
 
 # Each process checks its own shards. Gloo would listen on the machine's public address by default.
 WORKER = """
@@ -31,7 +61,7 @@ address = os.environ["COORDINATOR"]
 jax.distributed.initialize(address, 2, int(os.environ["RANK"]), coordinator_bind_address=address,
                            cluster_detection_method="deactivate", initialization_timeout=120)
 from jax_ext import nn
-from tests.attention_cases import sized
+from tests.support.attention_cases import sized
 case = sized(1, 64, 64, 2, 1, 8, is_causal=True)
 case.cotangents[1][:] = 0
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("ring",)), jax.P(None, "ring"))
@@ -87,6 +117,45 @@ class RingTest(harness.TestCase):
       self.assert_close(compiled(*arguments), (expected["inference"], expected["gradients"]))
     self.assertNotIn("all-gather", compiled.as_text())
 
+  @harness.product(
+    kind=("Auto", "Explicit"), spec=(P("other", "ring"), P(None, "ring", "other")), causal=(0, 1)
+  )
+  def test_beside_a_data_or_head_axis(self, kind, spec, causal):
+    case = sized(2, 16, 16, 4, 2, 8, is_causal=bool(causal))
+
+    def attend(arrays):
+      return nn.ring_attention(**arrays, **case.options, axis_name="ring", return_residual=True)
+
+    mesh = jax.make_mesh(
+      (2, 2), ("other", "ring"), (AxisType[kind],) * 2, devices=jax.devices()[:4]
+    )
+    with jax.set_mesh(mesh):
+      arguments = jax.device_put((case.arrays, case.cotangents), spec)
+      compiled = step(attend).lower(*arguments).compile()
+      expected = case.expected()
+      self.assert_close(compiled(*arguments), (expected["inference"], expected["gradients"]))
+    self.assertNotIn("all-gather", compiled.as_text())
+
+  @parameterized.parameters(False, True)
+  def test_huge_logits(self, causal):
+    ones, value = jnp.ones((1, 8, 1, 1)), jnp.arange(8.0).reshape(1, 8, 1, 1)
+    options = {"axis_name": "ring", "mesh": make_mesh(4), "is_causal": causal}
+    y, pullback = jax.vjp(lambda v: nn.ring_attention(1e9 * ones, ones, v, **options), value)
+    weights = np.tri(8) / np.arange(1, 9)[:, None] if causal else np.full((8, 8), 1 / 8)
+    self.assert_close(
+      (y.ravel(), pullback(ones)[0].ravel()), (weights @ np.arange(8), weights.sum(0))
+    )
+
+  @parameterized.parameters(harness.sample(FORMS, 2))
+  def test_takes_what_the_plain_call_takes(self, form):
+    arrays = sized(2, 12, 12, 2, 1, 4).arrays
+    ringed = functools.partial(nn.ring_attention, axis_name="ring", mesh=make_mesh(4))
+    pair = [
+      jax.jit(FORMS[form], static_argnums=0)(f, *arrays.values(), 2)
+      for f in (ringed, functools.partial(nn.dot_product_attention, implementation="xla"))
+    ]
+    self.assert_close(*pair)
+
   def test_memory_falls_with_the_number_of_devices(self):
     def memory(size):
       mesh = make_mesh(size)
@@ -100,7 +169,7 @@ class RingTest(harness.TestCase):
     self.assertLess(memory(8), 0.27 * memory(2))
 
   def test_causal_work_is_the_same_on_every_device_at_every_turn(self):
-    layout = ring._Ring("ring", 8, True, ())
+    layout = ring._Ring("ring", 8, True, 1, None, None)
 
     def halves_of_blocks(turn):
       gaps = [layout.chunk(0, i) - layout.chunk(turn, j) for i in (0, 1) for j in (0, 1)]
@@ -112,10 +181,10 @@ class RingTest(harness.TestCase):
     np.testing.assert_array_equal(work, 4)
 
   def test_bad_arguments(self):
-    x = jnp.zeros((1, 12, 1, 1))
+    x = jnp.zeros((1, 10, 1, 1))
     with self.assertRaisesRegex(ValueError, "^axis_name: .*got 'other'"):
       nn.ring_attention(x, x, x, axis_name="other", mesh=make_mesh(4))
-    with self.assertRaisesRegex(ValueError, "^query: .*multiple of 8, got 12"):
+    with self.assertRaisesRegex(ValueError, "^query: .*multiple of 4, got 10"):
       nn.ring_attention(x, x, x, axis_name="ring", mesh=make_mesh(4), is_causal=True)
 
   def test_two_processes(self):

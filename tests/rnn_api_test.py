@@ -9,9 +9,9 @@ from absl.testing import absltest, parameterized
 from jax.experimental import rnn as jax_rnn
 
 from jax_ext import rnn
-from jax_ext._src.recurrent import weights as weights_module
-from tests import harness
-from tests.recurrent_cases import sized
+from jax_ext._src.fused import target
+from tests.support import harness
+from tests.support.recurrent_cases import sized
 
 SIZES = (3, 5, 2, True)
 
@@ -84,7 +84,7 @@ class FormatTest(harness.TestCase):
       rnn.pack_gru_weights(*parts[:3], {})
 
   def test_swapping_gates_warns_on_rocm(self):
-    with mock.patch.object(weights_module, "default_platform", return_value="rocm"):
+    with mock.patch.object(target, "local", return_value=target.Target("rocm")):
       with self.assertWarnsRegex(UserWarning, "ROCm"):
         rnn.swap_lstm_gates(zeros(16), 1, 1, 1, False)
 

@@ -9,11 +9,11 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jax_ext import rnn
-from tests import harness, recurrent_cases, recurrent_contract
-from tests.recurrent_cases import KINDS, sized
-from tests.recurrent_contract import RecurrentTestCase
+from tests.support import harness, recurrent_cases, recurrent_contract
+from tests.support.recurrent_cases import KINDS, sized
+from tests.support.recurrent_contract import RecurrentTestCase
 
-IMPLEMENTATIONS = ("xla", *harness.FUSED)
+IMPLEMENTATIONS = ("xla", *harness.BEST)
 each_implementation = harness.for_each(*IMPLEMENTATIONS)
 TYPES = ("float32", "float64", "bfloat16", "float32", "float16")
 
@@ -21,7 +21,7 @@ TYPES = ("float32", "float64", "bfloat16", "float32", "float16")
 class OracleTest(RecurrentTestCase):
   @parameterized.parameters(
     harness.sample(itertools.product(["xla"], range(12)), 3)
-    + harness.sample(itertools.product(harness.FUSED, range(180)), 2)
+    + harness.sample(itertools.product(harness.BEST, range(180)), 2)
   )
   def test_drawn_problems(self, implementation, seed):
     kind, dtype = list(KINDS)[seed % len(KINDS)], jnp.dtype(TYPES[seed % len(TYPES)])
@@ -34,7 +34,7 @@ class OracleTest(RecurrentTestCase):
       {"sizes": (800, 210, 2), "batch": 5, "steps": 4},
     ),
     kind=("lstm_projected", "gru"),
-    implementation=harness.FUSED,
+    implementation=harness.BEST,
   )
   def test_problems_of_many_blocks(self, sizes, batch, steps, kind, implementation):
     lengths = np.random.default_rng(0).integers(steps // 2, steps + 1, batch)
@@ -47,64 +47,57 @@ class OracleTest(RecurrentTestCase):
     self.check(sized(rnn.LSTM(inputs, 5, 2, bidirectional=True), batch, steps), implementation)
 
 
+class OracleGradientTest(harness.TestCase):
+  @parameterized.parameters(*KINDS)
+  def test_it_is_the_derivative_of_the_outputs(self, kind):
+    """The gradients are written by hand. A complex step differentiates the outputs exactly."""
+    layer, resets = KINDS[kind](2, 3, 2, bidirectional=True), np.eye(2, 4, 2, dtype=bool)
+    case = sized(layer, 2, 4, dtype=np.float64, lengths=np.array([4, 3]), resets=resets)
+    for name, gradient in case.expected()["gradients"].items():
+      for index in list(np.ndindex(gradient.shape))[:: 1 + gradient.size // 30]:
+        moved = {key: x.astype(complex) for key, x in case.arrays.items()}
+        moved[name][index] += 1e-30j
+        pairs = zip(case.forward(moved), case.cotangents, strict=True)
+        self.assertAlmostEqual(
+          gradient[index], sum((y.imag * d).sum() for y, d in pairs) * 1e30, 12
+        )
+
+
 class EdgesTest(RecurrentTestCase):
   @harness.product(kind=("lstm", "gru"), implementation=IMPLEMENTATIONS)
   def test_padding_may_hold_anything(self, kind, implementation):
     self.check_that_padding_may_hold_anything(kind, implementation)
 
-  @harness.product(kind=list(KINDS), implementation=harness.FUSED)
+  @harness.product(kind=list(KINDS), implementation=harness.BEST)
   def test_nan_lasts_until_a_reset_in_its_own_sequence(self, kind, implementation):
-    case = sized(KINDS[kind](3, 5), 2, 8, resets=np.broadcast_to(np.arange(8) == 5, (2, 8)))
-    expected = case.outputs
-    case.arrays["x"][1, 2, 0] = expected[0][1, 2:5] = np.nan
-    for _ in harness.variants(implementation):
-      self.assert_close(case.apply(implementation, case.arrays), expected)
+    self.check_that_nan_lasts_until_a_reset(kind, implementation)
+
+  @harness.product(kind=list(KINDS), implementation=IMPLEMENTATIONS)
+  def test_episodes_are_sealed(self, kind, implementation):
+    self.check_that_episodes_are_sealed(kind, implementation, draws=12)
 
   @harness.product(kind=("lstm", "gru", "elman_tanh"), implementation=IMPLEMENTATIONS)
   def test_saturated_gates(self, kind, implementation):
-    for size in (1e4, 1e30):
-      case = sized(KINDS[kind](3, 20), 4, 5)
-      case.arrays["x"] *= size
-      run = case.compile(implementation)
-      for _ in harness.variants(implementation):
-        actual = run()
-        self.assert_close(actual["inference"], case.outputs, 1e-5)
-        self.assertLess(np.abs(actual["gradients"]["weights"]).max(), 1e6)
+    self.check_saturated_gates(kind, implementation)
 
   @each_implementation
   def test_small_values_keep_their_digits(self, implementation):
-    layer = rnn.Elman(1, 1, bias=False, implementation=implementation)
-    x = np.float32([-1e-30, 1e-10, -1e-4, 0.1, 5]).reshape(-1, 1, 1)
-    np.testing.assert_allclose(layer(jnp.ones(2), x)[0], np.tanh(np.float64(x)), 5e-7)
+    self.check_that_small_values_keep_their_digits(implementation)
 
   @each_implementation
   def test_packed_documents_equal_separate_ones(self, implementation):
-    layer = rnn.LSTM(3, 5, 2, bidirectional=True, implementation=implementation)
-    weights, x = (sized(layer, 1, 9).arrays[name] for name in ("weights", "x"))
-    apart = [layer(weights, part)[0] for part in np.split(x, 3, 1)]
-    self.assert_close(layer(weights, x, resets=np.arange(9)[None] % 3 == 0)[0], np.hstack(apart))
+    self.check_that_packed_documents_equal_separate_ones(implementation)
 
-  @harness.product(kind=list(KINDS), implementation=harness.FUSED)
+  @harness.product(kind=list(KINDS), implementation=harness.BEST)
   def test_single_steps_equal_one_run(self, kind, implementation):
-    layer = KINDS[kind](19, 21, 2, implementation=implementation)
-    case, state, outputs = sized(layer, 2, 10, states=False), None, []
-    for step in np.split(case.arrays["x"], 10, 1):
-      y, state = layer(case.arrays["weights"], step, state)
-      outputs.append(y)
-    self.assert_close([np.hstack(outputs), *jax.tree.leaves(state)], case.outputs)
+    self.check_that_single_steps_equal_one_run(kind, implementation)
 
   @harness.product(
     types=(("bfloat16", "float32"), ("float32", "float16"), ("float64", "float32")),
     implementation=IMPLEMENTATIONS,
   )
   def test_mixed_types_promote(self, types, implementation):
-    case = sized(rnn.GRU(3, 5), 2, 4)
-    for name, dtype in zip(("x", "weights"), types, strict=True):
-      case.arrays[name] = case.arrays[name].astype(jnp.dtype(dtype))
-    with jax.enable_x64():
-      outputs = case.apply(implementation, case.arrays)
-      self.assertEqual(outputs[0].dtype, jnp.promote_types(*types))
-    self.assert_close(outputs, case.outputs)
+    self.check_that_mixed_types_promote(types, implementation)
 
 
 class DropoutTest(RecurrentTestCase):
@@ -119,7 +112,7 @@ class DropoutTest(RecurrentTestCase):
     self.assertAlmostEqual(float((y == 0).mean()), 0.25, delta=0.015)
     np.testing.assert_array_equal(h[0], 1)
 
-  @harness.product(implementation=harness.FUSED)
+  @harness.product(implementation=harness.BEST)
   def test_one_key_drops_the_same_everywhere(self, implementation):
     layer = rnn.LSTM(3, 5, 3, bidirectional=True, dropout=0.5, proj_size=2)
     arrays = sized(layer, 4, 6).arrays
@@ -142,6 +135,12 @@ if harness.DEVICE in ("cuda", "rocm"):
 
   class VendorTest(recurrent_contract.VendorContract):
     implementation = {"cuda": "cudnn", "rocm": "miopen"}[harness.DEVICE]
+
+
+if harness.DEVICE == "cuda":
+
+  class CudaTest(recurrent_contract.CudaContract):
+    pass
 
 
 if __name__ == "__main__":

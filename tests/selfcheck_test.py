@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from absl.testing import absltest
 
-from jax_ext._src import selfcheck
-from jax_ext._src.attention.cpu import Cpu
-from tests import harness
+from jax_ext._src.attention.backends.cpu import Cpu
+from jax_ext._src.explain import selfcheck
+from tests.support import harness
 
 
 def command(*arguments):

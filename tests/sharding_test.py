@@ -10,7 +10,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 from jax_ext import nn, rnn
-from tests import harness
+from tests.support import harness
 
 LAYER = rnn.LSTM(3, 5, 2, bidirectional=True, dropout=0.3)
 HEADS, ROWS = P("x", None, "y"), P(("x", "y"))

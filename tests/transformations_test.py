@@ -12,8 +12,8 @@ from absl.testing import absltest, parameterized
 
 import jax_ext
 from jax_ext import nn, rnn
-from jax_ext._src.operation import CpuBackend
-from tests import harness
+from jax_ext._src.fused import target
+from tests.support import harness
 
 jax.config.update("jax_enable_checks", True)
 
@@ -38,13 +38,13 @@ def attention(implementation, query, key, value, bias):
 
 def lstm(implementation, x, h_0, c_0, weights):
   lengths = jnp.array([3, 2])
-  return rnn.lstm(x, h_0, c_0, weights, lengths, 2, 3, 1, 0.0, False, implementation=implementation)
+  return rnn.lstm(x, h_0, c_0, weights, lengths, 2, 4, 1, 0.0, False, implementation=implementation)
 
 
 # Each operation takes an implementation and then four float arrays.
 OPERATIONS = {
   "attention": (attention, normal((2, 5, 4, 3), (2, 6, 2, 3), (2, 6, 2, 2), (4, 5, 6))),
-  "lstm": (lstm, normal((2, 3, 2), (1, 2, 3), (1, 2, 3), (84,))),
+  "lstm": (lstm, normal((2, 3, 2), (1, 2, 4), (1, 2, 4), (128,))),
 }
 EVERY = (0, 1, 2, 3)
 
@@ -148,9 +148,12 @@ class TransformationsTest(harness.TestCase):
   def test_agrees_with_plain_jax(self, operation, transformation):
     function, arguments = OPERATIONS[operation]
     transform = (ON_KERNELS | OTHERS)[transformation]
-    lowered = jax.jit(transform(functools.partial(function, None))).lower(*arguments)
+    # The default leaves small mapped models to plain JAX.
+    fused = transformation in ON_KERNELS and harness.DEVICE == "cpu"
+    named = "cpu" if fused and operation == "lstm" else None
+    lowered = jax.jit(transform(functools.partial(function, named))).lower(*arguments)
     self.assert_close(lowered.compile()(*arguments), expected(operation, transformation))
-    if transformation in ON_KERNELS and harness.DEVICE == "cpu":
+    if fused:
       self.assertIn("custom_call @jax_ext_", lowered.as_text())
       self.assertNotIn("dot_general", lowered.as_text())
 
@@ -161,6 +164,18 @@ class TransformationsTest(harness.TestCase):
     function, arguments = OPERATIONS["attention"]
     transformed = (ON_KERNELS | OTHERS)[transformation](functools.partial(function, "blockwise"))
     self.assert_close(jax.jit(transformed)(*arguments), expected("attention", transformation))
+
+  @parameterized.parameters("xla", None)
+  def test_a_hessian_vector_product_is_the_gradient_s_difference(self, implementation):
+    attend = functools.partial(
+      nn.dot_product_attention, is_causal=True, implementation=implementation
+    )
+    gradient = jax.jit(grad(attend, (0, 1, 2)))
+    with jax.enable_x64():
+      x, d = np.random.default_rng(0).standard_normal((2, 3, 2, 4, 2, 3))
+      after, before = (np.array(gradient(*(x + step * d))) for step in (1e-5, -1e-5))
+      product = jax.jit(lambda x, d: jax.jvp(gradient, tuple(x), tuple(d))[1])(x, d)
+      self.assert_close(np.array(product), (after - before) / 2e-5, 1e-7)
 
   @parameterized.product(operation=list(OPERATIONS), disable_jit=(False, True))
   def test_eagerly(self, operation, disable_jit):
@@ -180,14 +195,15 @@ class TransformationsTest(harness.TestCase):
 
   @parameterized.parameters(*OPERATIONS)
   def test_the_plain_path_behind_the_primitives(self, operation):
-    """What a device without kernels runs."""
+    """What runs when tracing expects kernels, and lowering finds none."""
     function, arguments = OPERATIONS[operation]
-    missing = mock.patch.object(CpuBackend, "why_not", return_value="switched off")
+    transformed = ON_KERNELS["vmap_of_grad_of_vmap"](functools.partial(function, None))
     self.addCleanup(jax.clear_caches)
     jax.clear_caches()
-    with missing:
-      transformed = ON_KERNELS["vmap_of_grad_of_vmap"](functools.partial(function, None))
-      lowered = jax.jit(transformed).lower(*arguments)
+    with target.assume("cpu"):
+      traced = jax.jit(transformed).trace(*arguments)
+    with mock.patch("jax_ext._src.fused.cpu.CpuBackend.runs_on", return_value=False):
+      lowered = traced.lower()
     self.assertNotIn("@jax_ext_", lowered.as_text())
     self.assert_close(lowered.compile()(*arguments), expected(operation, "vmap_of_grad_of_vmap"))
 
@@ -233,7 +249,7 @@ class TransformationsTest(harness.TestCase):
     function, arguments = OPERATIONS[operation]
     compiled = jax.jit(grad(functools.partial(function, None)))
     for name in (None, "xla", None):
-      with jax_ext.default_implementation(name):
+      with jax_ext.default_implementation(name), target.assume("cpu"):
         primitives = {
           each.primitive.name for each in harness.equations(compiled.trace(*arguments).jaxpr.jaxpr)
         }
@@ -245,7 +261,7 @@ import jax, jax.numpy as jnp
 from jax_ext import nn, rnn
 jax.monitoring.register_event_listener(lambda name, **_: "cache_" in name and print(name))
 def loss(x):
-  return nn.dot_product_attention(x, x, x).sum() + rnn.GRU(2, 1)(jnp.ones(15), x)[0].sum()
+  return nn.dot_product_attention(x, x, x).sum() + rnn.GRU(2, 5)(jnp.ones(135), x)[0].sum()
 print(jax.jit(lambda: jax.grad(loss)(jnp.ones((3, 4, 2))).sum())())
 """
     variables = {

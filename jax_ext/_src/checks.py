@@ -49,12 +49,18 @@ def broadcasts_to(name: str, array: Any, target: Sequence[int], meaning: str) ->
     )
 
 
+def on_host(value: Any) -> Any:
+  """Reads an array that is not traced, in the way that a transfer guard allows."""
+  concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+  return jax.device_get(value) if concrete else value
+
+
 def integer(name: str, value: Any, minimum: float = -np.inf) -> int:
   """A static integer of any kind, as a Python int."""
   try:
     if isinstance(value, (bool, np.bool_)):
       raise TypeError
-    number = operator.index(value)
+    number = operator.index(on_host(value))
   except TypeError:
     raise TypeError(f"{name}: expected an integer, got {value!r}") from None
   if number < minimum:
@@ -101,13 +107,13 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
 def flag(name: str, value: Any) -> bool:
   if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or isinstance(value, str):
     raise TypeError(f"{name}: expected a static True or False, got {value!r}")
-  return bool(value)
+  return bool(on_host(value))
 
 
 def array_where_it_is(name: str, value: Any) -> jax.Array | np.ndarray:
   """An array, left on the host if that is where it is, so that its values can be read."""
-  on_host = (np.ndarray, np.generic, int, float)
-  if all(isinstance(leaf, on_host) for leaf in jax.tree.leaves(value)):
+  host_types = (np.ndarray, np.generic, int, float)
+  if all(isinstance(leaf, host_types) for leaf in jax.tree.leaves(value)):
     return np.asarray(value)
   return as_array(name, value)
 
@@ -121,10 +127,20 @@ def integer_array(name: str, value: Any) -> jax.Array | np.ndarray:
   return array
 
 
-def saturating_int32(array: jax.Array | np.ndarray, limit: int = INT32_MAX) -> jax.Array:
+def _saturated(array: Any, limit: int) -> Any:
   if (bounds := jnp.iinfo(array.dtype)).max > limit:
     array = array.clip(max(bounds.min, -limit), limit)
-  return jnp.asarray(array.astype(np.int32))
+  return array.astype(np.int32)
+
+
+_saturated_on_device = jax.jit(_saturated, static_argnums=1, inline=True)
+
+
+def saturating_int32(array: jax.Array | np.ndarray, limit: int = INT32_MAX) -> jax.Array:
+  if not isinstance(array, jax.Array):
+    return jax.device_put(np.asarray(_saturated(array, limit)))  # As a transfer guard allows.
+  fits = array.dtype == np.int32 and limit == INT32_MAX and not jax.typeof(array).weak_type
+  return array if fits else _saturated_on_device(array, limit)
 
 
 def lengths(name: str, value: Any, limit: int) -> jax.Array:

@@ -1,21 +1,67 @@
 """Everything that differs between JAX versions, or that JAX's public interface does not offer."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax._src import config, dispatch, lib
+from jax._src.cudnn import scaled_matmul_stablehlo
+from jax._src.interpreters import ad, batching
 from jax._src.nn import initializers
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 
 # Newer versions fold a normal initializer's scale into the draw, which changes its last bit.
 FOLDS_SCALE_INTO_NORMAL = hasattr(initializers, "_scaled_normal")
+# Whether XLA's cuDNN attention takes a function of the logits.
+CUDNN_TAKES_SCORE_MOD = lib.version >= (0, 12, 1)
+_TRANSFORMING = batching.BatchTrace, ad.JVPTrace, ad.LinearizeTrace
 
 
 def x64_enabled() -> bool:
   return jax.dtypes.canonicalize_dtype(float).itemsize == 8
+
+
+def compile_when_eager(primitive: core.Primitive) -> None:
+  """As for JAX's own primitives, which `debug_nans` knows not to run again piece by piece."""
+  dispatch.simple_impl(primitive)
+
+
+def enclosing_transformations() -> Iterator[tuple[str, Any]]:
+  """Each `vmap`, `jvp` and `vjp` round the running code, as far as a `jit` or a loop.
+
+  They come with the number of examples that they map.
+  """
+  trace: Any = core.find_top_trace(())
+  while isinstance(trace, _TRANSFORMING):
+    if isinstance(trace, batching.BatchTrace):
+      yield "vmap", trace.axis_data.size
+    else:  # Without direct linearization, reverse mode looks like forward mode.
+      forward = isinstance(trace, ad.JVPTrace) and config.use_direct_linearize.value
+      yield "jvp" if forward else "vjp", 1
+    trace = trace.parent_trace
+
+
+def outside_loops(function: Callable[[Any], Any], array: Any) -> Any:
+  """`function(array)` in the array's own trace, if a loop closed over it; otherwise None."""
+  mesh = jax.sharding.get_abstract_mesh()
+  if not isinstance(array, jax.core.Tracer) or mesh.manual_axes or mesh.explicit_axes:
+    return None
+  trace: Any = core.find_top_trace(())
+  while isinstance(trace, _TRANSFORMING) and trace is not array._trace:
+    trace = trace.parent_trace
+  if trace is array._trace or not array._trace.is_valid():
+    return None
+  with core.set_current_trace(array._trace):
+    return function(array)
+
+
+def lower_scaled_matmul(formula: Callable[..., Any]) -> None:
+  """Sets what JAX's primitive computes on the platforms for which JAX has nothing."""
+  primitive = scaled_matmul_stablehlo._scaled_matmul_p
+  if primitive not in jax._src.interpreters.mlir._lowerings:
+    mlir.register_lowering(primitive, mlir.lower_fun(formula))
 
 
 def needs_devices_when_lowered(primitive: core.Primitive) -> None:

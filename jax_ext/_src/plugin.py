@@ -1,7 +1,6 @@
 """Loads the native plugins, registers their targets with XLA, and calls them."""
 
 import contextlib
-import ctypes
 import importlib
 import importlib.metadata
 import importlib.util
@@ -13,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.extend.backend
 import jaxlib
 
 from jax_ext.version import __version__
@@ -21,18 +21,9 @@ INSTRUCTION_SET_VARIABLE = "JAX_EXT_CPU_ISA"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 _HOW_TO_BUILD = {
   "cpu": "Reinstall jax_ext or, in a checkout, run `python build/build.py setup`.",
-  "cuda": "Install the jax_ext_cuda wheel, or run `python build/build.py setup cuda`.",
+  "cuda": "Reinstall jax_ext or, in a checkout, run `python build/build.py setup cuda`.",
   "rocm": "Install the jax_ext_rocm wheel, or run `python build/build.py setup rocm`.",
 }
-
-
-def load_nvidia_libraries() -> None:
-  """Loads those from NVIDIA's Python packages, where the system's loader would not look."""
-  packages = importlib.util.find_spec("nvidia")
-  for folder in (packages and packages.submodule_search_locations) or ():
-    for library in ("cu13/lib/libcudart.so.13", "cudnn/lib/libcudnn.so.9"):
-      with contextlib.suppress(OSError):
-        ctypes.CDLL(str(pathlib.Path(folder, library)))
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...] | None:
@@ -43,7 +34,7 @@ def _jaxlib_ffi_version() -> tuple[int, ...] | None:
 
 
 def _check_release(platform: str) -> None:
-  """A GPU's plugin has a wheel of its own, which pip does not upgrade together with ours."""
+  """The ROCm plugin has a wheel of its own, which pip does not upgrade together with ours."""
   with contextlib.suppress(importlib.metadata.PackageNotFoundError):
     if (release := importlib.metadata.version(f"jax_ext_{platform}")) != __version__:
       raise ImportError(
@@ -67,11 +58,11 @@ def _load(platform: str) -> ModuleType | str:
   """The platform's module, or why there is none."""
   name = f"jaxlib_ext._{platform}"
   try:
-    if platform != "cpu" and importlib.util.find_spec(name):
+    if platform == "rocm" and importlib.util.find_spec(name):
       _check_release(platform)
-      if platform == "cuda":
-        load_nvidia_libraries()
     module = importlib.import_module(name)
+    if platform == "cuda" and not hasattr(module, "keeps_reserve"):
+      raise ImportError(f"{module.__file__} is from an earlier release: uninstall jax_ext_cuda")
     _check_interface(module)
     for target, handler in module.targets().items():
       jax.ffi.register_ffi_target(target, handler, platform=_XLA_PLATFORMS[platform])
@@ -91,6 +82,15 @@ if (_forced := os.environ.get(INSTRUCTION_SET_VARIABLE)) and "cpu" in modules:
     raise ValueError(f"{INSTRUCTION_SET_VARIABLE}: {error}") from None
 
 
+def _why_no_cudnn(module: ModuleType) -> str | None:
+  jax.extend.backend.backends()  # JAX loads NVIDIA's libraries, and the plugin then finds those.
+  try:
+    module.library_version()
+  except RuntimeError as error:
+    return f"the cuda plugin {error}. Install jax[cuda13] or jax[cuda12], which bring cuDNN 9."
+  return None
+
+
 def why_missing(platform: str, target: str | None = None) -> str | None:
   """Why a platform's plugin cannot run `target` and what to do about it, or None if it can."""
   advice = _HOW_TO_BUILD[platform]
@@ -98,7 +98,7 @@ def why_missing(platform: str, target: str | None = None) -> str | None:
     return f"the jaxlib_ext {platform} plugin did not load ({_loaded[platform]}). {advice}"
   if target is not None and target not in module.targets():
     return f"the plugin at {module.__file__} is too old to have {target}. {advice}"
-  return None
+  return _why_no_cudnn(module) if platform == "cuda" else None
 
 
 def call(
@@ -106,9 +106,17 @@ def call(
   operands: Mapping[str, jax.Array],
   results: Mapping[str, jax.ShapeDtypeStruct],
   attributes: Mapping[str, Any],
+  overwritten: Mapping[str, str] | None = None,
 ) -> dict[str, jax.Array]:
-  """Runs a target. The kernels find their buffers by name, not by position."""
-  outputs = jax.ffi.ffi_call(target, list(results.values()))(
+  """Runs a target. The kernels find their buffers by name, not by position.
+
+  `overwritten` gives, for an operand that the target writes to, the result that shares its memory.
+  """
+  aliases = {
+    list(operands).index(operand): list(results).index(result)
+    for operand, result in (overwritten or {}).items()
+  }
+  outputs = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)(
     *operands.values(), operands=",".join(operands), results=",".join(results), **attributes
   )
   return dict(zip(results, outputs, strict=True))

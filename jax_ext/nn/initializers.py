@@ -1,4 +1,6 @@
-"""`jax_ext.initializers`, where `jax.nn` has it."""
+"""``jax_ext.initializers``, where ``jax.nn`` has it."""
 
 from jax_ext.initializers import *  # noqa: F403
-from jax_ext.initializers import __all__ as __all__
+
+# Out of sight of type checkers, which would take a computed list for an empty one.
+globals()["__all__"] = [name for name in dir() if not name.startswith("_")]

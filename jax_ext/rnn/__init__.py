@@ -1,53 +1,34 @@
-"""Recurrent layers: `jax.experimental.rnn` on every device, with GRU and Elman cells too."""
+"""Recurrent layers: ``jax.experimental.rnn`` on every device, with GRU and Elman cells too."""
 
-from jax_ext._src.checkpoints.keras import from_keras, to_keras
-from jax_ext._src.checkpoints.onnx import from_onnx, to_onnx
-from jax_ext._src.checkpoints.pytorch import from_torch, to_torch
-from jax_ext._src.recurrent.api import elman, gru, lstm, lstm_ref
-from jax_ext._src.recurrent.layers import GRU, LSTM, Elman
-from jax_ext._src.recurrent.scan import scan_cell
-from jax_ext._src.recurrent.weights import (
-  get_num_params_in_elman,
-  get_num_params_in_gru,
-  get_num_params_in_lstm,
-  init_elman_weight,
-  init_gru_weight,
-  init_lstm_weight,
-  pack_elman_weights,
-  pack_gru_weights,
-  pack_lstm_weights,
-  swap_lstm_gates,
-  unpack_elman_weights,
-  unpack_gru_weights,
-  unpack_lstm_weights,
-)
+from jax_ext._src.checkpoints.flax import from_flax as from_flax
+from jax_ext._src.checkpoints.flax import to_flax as to_flax
+from jax_ext._src.checkpoints.keras import from_keras as from_keras
+from jax_ext._src.checkpoints.keras import to_keras as to_keras
+from jax_ext._src.checkpoints.onnx import from_onnx as from_onnx
+from jax_ext._src.checkpoints.onnx import to_onnx as to_onnx
+from jax_ext._src.checkpoints.pytorch import from_torch as from_torch
+from jax_ext._src.checkpoints.pytorch import to_torch as to_torch
+from jax_ext._src.recurrent.api import elman as elman
+from jax_ext._src.recurrent.api import gru as gru
+from jax_ext._src.recurrent.api import lstm as lstm
+from jax_ext._src.recurrent.api import lstm_ref as lstm_ref
+from jax_ext._src.recurrent.layers import GRU as GRU
+from jax_ext._src.recurrent.layers import LSTM as LSTM
+from jax_ext._src.recurrent.layers import Elman as Elman
+from jax_ext._src.recurrent.scan import scan_cell as scan_cell
+from jax_ext._src.recurrent.weights import get_num_params_in_elman as get_num_params_in_elman
+from jax_ext._src.recurrent.weights import get_num_params_in_gru as get_num_params_in_gru
+from jax_ext._src.recurrent.weights import get_num_params_in_lstm as get_num_params_in_lstm
+from jax_ext._src.recurrent.weights import init_elman_weight as init_elman_weight
+from jax_ext._src.recurrent.weights import init_gru_weight as init_gru_weight
+from jax_ext._src.recurrent.weights import init_lstm_weight as init_lstm_weight
+from jax_ext._src.recurrent.weights import pack_elman_weights as pack_elman_weights
+from jax_ext._src.recurrent.weights import pack_gru_weights as pack_gru_weights
+from jax_ext._src.recurrent.weights import pack_lstm_weights as pack_lstm_weights
+from jax_ext._src.recurrent.weights import swap_lstm_gates as swap_lstm_gates
+from jax_ext._src.recurrent.weights import unpack_elman_weights as unpack_elman_weights
+from jax_ext._src.recurrent.weights import unpack_gru_weights as unpack_gru_weights
+from jax_ext._src.recurrent.weights import unpack_lstm_weights as unpack_lstm_weights
 
-__all__ = [
-  "Elman",
-  "GRU",
-  "LSTM",
-  "elman",
-  "from_keras",
-  "from_onnx",
-  "from_torch",
-  "get_num_params_in_elman",
-  "get_num_params_in_gru",
-  "get_num_params_in_lstm",
-  "gru",
-  "init_elman_weight",
-  "init_gru_weight",
-  "init_lstm_weight",
-  "lstm",
-  "lstm_ref",
-  "pack_elman_weights",
-  "pack_gru_weights",
-  "pack_lstm_weights",
-  "scan_cell",
-  "swap_lstm_gates",
-  "to_keras",
-  "to_onnx",
-  "to_torch",
-  "unpack_elman_weights",
-  "unpack_gru_weights",
-  "unpack_lstm_weights",
-]
+# Out of sight of type checkers, which would take a computed list for an empty one.
+globals()["__all__"] = [name for name in dir() if not name.startswith("_")]

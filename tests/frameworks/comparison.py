@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tests import harness
+from tests.support import harness
 
 
 def normal(*shape, seed=0):

@@ -45,6 +45,13 @@ class EquinoxTest(comparison.TestCase):
     self.assert_close((y[1, :3], h[1]), scanned(layer.cell, x[1, :3], jnp.zeros(5)))
     np.testing.assert_array_equal(y[1, 3:], 0)
 
+  def test_resets(self):
+    layer, x = RNN(eqx.nn.GRUCell(4, 5, key=KEY)), normal(6, 4)
+    apart = [scanned(layer.cell, episode, jnp.zeros(5))[0] for episode in np.split(x, 2)]
+    self.assert_close(layer(x, resets=np.arange(6) == 3)[0], np.vstack(apart))
+    with self.assertRaisesRegex(ValueError, r"^resets: expected shape \(6,\)"):
+      layer(x, resets=[True])
+
   @parameterized.parameters(((),), ((5, 9),), ((2, 5, 9),))
   def test_attention(self, mask_shape):
     mask = (normal(*mask_shape) > 0) | np.eye(5, 9, dtype=bool) if mask_shape else None

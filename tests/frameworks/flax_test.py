@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from flax import linen, nnx
 
 import jax_ext.flax
-from jax_ext.flax import LinenRNN, NnxRNN, attention_fn
+from jax_ext.flax import LinenRNN, NnxRNN, ScannedRNN, attention_fn
 from tests.frameworks import comparison
 from tests.frameworks.comparison import normal, randomized
 
@@ -182,6 +182,70 @@ class RecurrentTest(comparison.TestCase):
     (ours, parameters), (theirs, _) = pair(NnxRNN), pair(nnx.RNN)
     self.assert_matches(ours, theirs, parameters, normal(3, 7, 4), tolerance=2**-5)
 
+  @parameterized.parameters(
+    ({"time_major": True},), ({"reverse": True, "keep_order": True},), ({"reverse": True},)
+  )
+  def test_resets_separate_episodes(self, switches):
+    x, axis = normal(2, 6, 4), 0 if switches.get("time_major") else 1
+    x, resets = x.swapaxes(axis, 1), np.tile(np.arange(6) == 2, (2, 1)).swapaxes(axis, 1)
+    layer = LinenRNN(linen.LSTMCell(5), **switches)
+    own = functools.partial(layer.apply, randomized(jax.jit(layer.init)(KEY, x)))
+    for run in (own, NnxRNN(nnx.GRUCell(4, 5, rngs=nnx.Rngs(0)), **switches)):
+      apart = [run(episode) for episode in np.split(x, [2], axis)]
+      apart = apart[::-1] if switches == {"reverse": True} else apart
+      self.assert_close(run(x, resets=resets), np.concatenate(apart, axis))
+
+  def test_resets_with_lengths_in_reverse(self):
+    x, resets = normal(1, 7, 4), np.array([[0, 0, 1, 0, 0, 1, 1]], bool)
+    layer = NnxRNN(nnx.GRUCell(4, 5, rngs=nnx.Rngs(0)), reverse=True, return_carry=True)
+    carry, y = layer(x, resets=resets, seq_lengths=[5], initial_carry=np.ones((1, 5), "f4"))
+    _, last = layer(x[:, 2:5], initial_carry=np.ones((1, 5), "f4"))
+    expected, first = layer(x[:, :2])
+    self.assert_close((carry, y[:, :5]), (expected, np.hstack([last, first])))
+    with self.assertRaisesRegex(ValueError, r"^resets: expected shape \(1, 7\).*got \(7, 1\)"):
+      layer(x, resets=resets.T)
+
+  @parameterized.parameters(
+    (linen.remat(linen.LSTMCell),), (linen.jit(linen.remat(linen.GRUCell)),)
+  )
+  def test_wrapped_cells(self, cell):
+    x, ours, theirs = normal(3, 7, 4), LinenRNN(cell(5)), linen.RNN(cell(5))
+    variables = jax.jit(ours.init)(KEY, x)
+    self.assertEqual(*map(jax.tree.structure, (variables, jax.eval_shape(theirs.init, KEY, x))))
+    self.assert_matches(ours.apply, theirs.apply, randomized(variables), x)
+
+  @parameterized.parameters((linen.LSTMCell, 1), (linen.GRUCell, 3), (linen.GRUCell, 40))
+  def test_plain_jax_reads_the_weights_as_flax_stores_them(self, cell, steps):
+    """It runs when there are too few steps to repay a copy, and in forward mode."""
+    x, ours, theirs = normal(1, steps, 50), LinenRNN(cell(60)), linen.RNN(cell(60))
+    variables = jax.tree.map(lambda x: x / 3, randomized(jax.eval_shape(ours.init, KEY, x)))
+    self.assert_fused(ours.apply, variables, x, kernel="cpu" if steps == 40 else "xla")
+    both = (
+      jax.jit(functools.partial(jax.jvp, each.apply))((variables, x), (variables, x))
+      for each in (ours, theirs)
+    )
+    self.assert_close(*both)
+
+  @parameterized.parameters(1, 9)
+  def test_scanned_rnn(self, steps):
+    class Stock(linen.Module):
+      @functools.partial(linen.scan, variable_broadcast="params", split_rngs={"params": False})
+      @linen.compact
+      def __call__(self, h, now):
+        return linen.GRUCell(h.shape[1])(jnp.where(now[1][:, None], 0, h), now[0])
+
+    x, h, dones = normal(steps, 3, 5), normal(3, 5), np.float32(normal(steps, 3) > 0.3)
+    ours, theirs = (jax.jit(kind().init)(KEY, h, (x, dones)) for kind in (ScannedRNN, Stock))
+    self.assertEqual(*map(jax.tree.structure, (ours, theirs)))
+    self.assert_same_bits(ours, theirs)
+    calls = [
+      lambda variables, h, x, kind=kind: kind().apply(variables, h, (x, dones))
+      for kind in (ScannedRNN, Stock)
+    ]
+    self.assert_close(*(comparison.with_gradients(f, randomized(ours), h, x) for f in calls))
+    with self.assertRaisesRegex(ValueError, r"^dones: expected shape .*time, batch"):
+      ScannedRNN().apply(ours, h, (x, dones.T))
+
   def test_what_cannot_be_fused_is_refused(self):
     class Leaky(linen.GRUCell):
       def __call__(self, carry, inputs):
@@ -190,6 +254,8 @@ class RecurrentTest(comparison.TestCase):
     for cell, error, pattern in (
       (linen.SimpleCell(5), TypeError, "cell: expected one of LSTMCell.*got SimpleCell"),
       (Leaky(5), TypeError, "got Leaky"),
+      (linen.remat(Leaky)(5), TypeError, "got Leaky"),
+      (linen.map_variables(linen.GRUCell, "params")(5), TypeError, "got Map_variablesGRUCell"),
       (linen.GRUCell(5, activation_fn=linen.relu), ValueError, "activation_fn: expected tanh"),
       (linen.LSTMCell(5, gate_fn=linen.hard_sigmoid), ValueError, "gate_fn: expected sigmoid"),
     ):

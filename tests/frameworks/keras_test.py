@@ -1,4 +1,4 @@
-"""The Keras layers, converters and patch beside Keras's own layers."""
+"""The Keras layers and converters beside Keras's own layers."""
 
 import pathlib
 import tempfile
@@ -48,6 +48,7 @@ class LayersTest(comparison.TestCase):
     ("LSTM", {"return_sequences": True, "zero_output_for_mask": True}, HOLES),
     ("GRU", {"return_sequences": True, "go_backwards": True}, HOLES),
     ("GRU", {"reset_after": False}, HOLES),
+    ("GRU", {"return_sequences": True, "unroll": True, "zero_output_for_mask": True}, HOLES),
     ("GRU", {"recurrent_dropout": 0.5}, None),
   )
   def test_outputs_and_gradients(self, name, options, mask):
@@ -100,19 +101,6 @@ class LayersTest(comparison.TestCase):
 
   def test_examples(self):
     self.assert_examples_run(jax_ext.keras, jax_ext.keras.__all__)
-
-
-class PatchTest(comparison.TestCase):
-  def test_keras_s_attention_is_routed(self):
-    layer = keras.layers.MultiHeadAttention(2, 4)
-    layer(X, X)
-    plain = pure(layer, use_causal_mask=True)
-
-    def patched(*arguments):
-      with jax_ext.patch():
-        return plain(*arguments)
-
-    self.assert_matches(patched, plain, randomized(layer.get_weights()), X, X)
 
 
 class WeightsTest(comparison.TestCase):

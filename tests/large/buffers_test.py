@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jax_ext import nn, rnn
-from tests import attention_cases, harness, recurrent_cases
+from tests.support import attention_cases, harness, recurrent_cases
 
 ROWS, WIDTH = 2**25 + 1000, 64  # The last thousand rows lie past 2^31 elements.
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "jaxlib_ext/cpu/attention/operations.h"
 #include "tests/native/invocation.h"
 
 namespace jax_ext::testing {
@@ -52,10 +51,12 @@ Arrays Attend(const Invocation& call, const Arrays& operands) {
     const int64_t k = n / (heads / key.dims[2]), position = t + each("query_offsets", b, 0);
     const int64_t end =
         t < each("query_lengths", b, far) ? Min(keys, each("key_lengths", b, far)) : 0;
+    const int64_t first = position - Min(left, each("left_windows", b, far));
+    const int64_t last = position + Min(right, each("right_windows", b, far));
     double total = sinks ? std::exp((*sinks)(b, n)) : 0;
     for (int64_t s = Max(0, each("key_starts", b, 0)); s < end; ++s) {
       const int64_t slot = pages ? (*pages)(b, s / page) * page + s % page : s;
-      if (slot < 0 || slot >= key.dims[1] || s < position - left || s > position + right) continue;
+      if (slot < 0 || slot >= key.dims[1] || s < first || s > last) continue;
       if ((mask && !(*mask)(b, n, t, s)) || (own_ids && (*own_ids)(b, t) != (*key_ids)(b, s)))
         continue;
       double logit = 0;
@@ -85,7 +86,9 @@ void Check(Random& random, const Training& training) {
 
 // One head of width 2, with no options.
 Training Plain(Random& random, int64_t queries, int64_t keys) {
-  Training training{{AttentionForward}, AttentionBackward, {"output", "row_max", "row_sum"}};
+  Training training{{"jax_ext_attention_forward_v1"},
+                    "jax_ext_attention_backward_v1",
+                    {"output", "row_max", "row_sum"}};
   for (const std::string name : {"query", "key", "value"}) {
     const Dims dims{1, name == "query" ? queries : keys, 1, 2};
     training.forward.operands[name] = Array::Uniform(random, Type::kFloat32, dims, 2);
@@ -119,6 +122,21 @@ const Test chunks("windows_that_just_reach_a_chunk", [](Random& random) {
   Check(random, training);
 });
 
+const Test documents("packed_documents", [](Random& random) {
+  const int64_t queries = random.Of({64, 300, 700}), keys = random.Of({256, 700});
+  const int64_t size = random.Of({1, 30, 200}), kinds = random.Of({3, 1000});
+  Training training = Plain(random, queries, keys);
+  for (const auto& [name, length] :
+       {std::pair{"query_segments", queries}, {"key_segments", keys}}) {
+    Array ids(Type::kInt32, {1, length});
+    const int64_t shift = random.Between(0, size);
+    for (int64_t at = 0; at < length; ++at) ids.values[at] = (at + shift) / size % kinds - 1;
+    training.forward.operands[name] = ids;
+  }
+  AddGradients(random, training);
+  Check(random, training);
+});
+
 const Test hidden("hidden_nan", [](Random& random) {
   const int64_t keys = random.Between(1, 100);
   Training training = Plain(random, random.Of({1, 2, 20}), keys);
@@ -135,11 +153,19 @@ const Test hidden("hidden_nan", [](Random& random) {
 }  // namespace
 
 Training DrawAttention(Random& random) {
-  const auto length = [&] { return random.Of({0, 1, 3, 7, 8, 9, 16, 17, 33, 63, 64, 65, 130}); };
-  const auto some_width = [&] { return random.Of({0, 1, 3, 4, 7, 8, 16, 17, 24, 40, 70}); };
+  const bool is_small = random.Chance(25);  // Many examples of small heads have their own kernel.
+  const auto length = [&] {
+    if (is_small) return random.Of({1, 2, 3, 5, 9, 17});
+    return random.Of({0, 1, 3, 7, 8, 9, 16, 17, 33, 63, 64, 65, 130});
+  };
+  const auto some_width = [&] {
+    if (is_small) return random.Of({1, 2, 3, 5, 8, 17});
+    return random.Of({0, 1, 3, 4, 7, 8, 16, 17, 24, 40, 70});
+  };
   const bool decodes = random.Chance(35), trains = random.Chance(decodes ? 20 : 70),
-             is_long = random.Chance(20);
-  const int64_t batch = random.Between(1, 2), key_heads = random.Of({1, 1, 2, decodes ? 19 : 3});
+             is_long = !is_small && random.Chance(20);
+  const int64_t batch = is_small ? random.Between(16, 35) : random.Between(1, 2);
+  const int64_t key_heads = random.Of({1, 1, 2, decodes ? 19 : 3});
   const int64_t heads = key_heads * random.Of({1, 1, 2, 3});
   const int64_t queries = decodes ? random.Between(1, 2) : is_long && heads == 1 ? 300 : length();
   const int64_t keys = is_long ? random.Of({257, 600}) : length(), width = some_width();
@@ -148,16 +174,19 @@ Training DrawAttention(Random& random) {
       random.Of({Type::kFloat32, Type::kFloat32, Type::kFloat64, Type::kBfloat16, Type::kFloat16});
   const Type wide = type == Type::kFloat64 ? type : Type::kFloat32;
 
-  Training training{{AttentionForward}, AttentionBackward, {"output", "row_max", "row_sum"}};
+  Training training{{"jax_ext_attention_forward_v1"},
+                    "jax_ext_attention_backward_v1",
+                    {"output", "row_max", "row_sum"}};
   Arrays &operands = training.forward.operands, &results = training.forward.results;
   auto& attributes = training.forward.attributes;
   const auto sometimes = [&] { return random.Chance(22); };
+  const auto unless_small = [&] { return !is_small && sometimes(); };
   const auto or_one = [&](int64_t size) { return random.Chance(30) ? 1 : size; };
   const auto integers = [&](const char* name, Dims dims, int64_t low, int64_t high) {
     operands[name] = Array::Integers(random, Type::kInt32, dims, low, high);
   };
   int64_t slots = keys, seen = keys;
-  if (!trains && sometimes()) {
+  if (!trains && unless_small()) {
     const int64_t page = random.Of({1, 5, 16, 64}), pages = CeilDiv(keys, page);
     attributes["page_size"] = page, slots = page * (pages + 1), seen = page * pages;
     integers("page_table", {batch, pages}, -1, pages + 1);
@@ -173,24 +202,26 @@ Training DrawAttention(Random& random) {
   if (sometimes()) operands["mask"] = Array::Integers(random, Type::kBool, pairs(), 0, 1);
   if (sometimes()) attributes["left_window"] = random.Of<int64_t>({0, 1, 20, 64});
   if (random.Chance(40)) attributes["right_window"] = random.Of<int64_t>({0, 0, 1, 20});
+  if (random.Chance(10)) integers("left_windows", {batch}, -5, 70);
+  if (random.Chance(10)) integers("right_windows", {batch}, -5, 70);
   if (sometimes()) integers("query_lengths", {batch}, -1, queries + 1);
   if (sometimes()) integers("key_lengths", {batch}, -1, seen + 1);
   if (sometimes()) integers("key_starts", {batch}, -1, seen / 2);
   if (decodes || sometimes()) integers("query_offsets", {batch}, -3, seen + 3);
-  if (sometimes()) {
+  if (unless_small()) {
     integers("query_segments", {batch, queries}, 0, 2);
     integers("key_segments", {batch, seen}, 0, 2);
     std::vector<double>& ids = operands["key_segments"].values;
     if (random.Chance(50)) std::sort(ids.begin(), ids.end());
   }
-  if (sometimes()) operands["slopes"] = Array::Uniform(random, wide, {1, heads}, 0.01);
-  if (sometimes()) operands["sinks"] = Array::Uniform(random, wide, {1, heads}, 3);
-  if (sometimes()) {
+  if (unless_small()) operands["slopes"] = Array::Uniform(random, wide, {1, heads}, 0.01);
+  if (unless_small()) operands["sinks"] = Array::Uniform(random, wide, {1, heads}, 3);
+  if (unless_small()) {
     attributes["soft_cap"] = 1.5;
   } else if (sometimes()) {
     attributes["gain"] = 2.0;
   }
-  if (sometimes()) {
+  if (unless_small()) {
     operands["dropout_seeds"] =
         Array::Integers(random, Type::kUint32, {batch, heads, 2}, 0, UINT32_MAX);
     attributes["dropout_rate"] = 0.3;

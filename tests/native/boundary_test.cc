@@ -1,7 +1,7 @@
 // Damaged calls and descriptors. Each is refused or served, and a sanitizer sees any stray access.
 #include <cmath>
 
-#include "jaxlib_ext/gpu/rnn_descriptor.h"
+#include "jaxlib_ext/rnn/descriptor.h"
 #include "tests/native/invocation.h"
 
 namespace jax_ext::testing {
@@ -57,7 +57,8 @@ bool Damage(Random& random, Invocation& call) {
 const Test damaged_calls("damaged_calls", [](Random& random) {
   const Training training = random.Chance(50) ? DrawAttention(random) : DrawRecurrent(random);
   const bool backward = !training.gradients.empty() && random.Chance(50);
-  const Invocation whole = backward ? training.Backward(training.forward.Run(1)) : training.forward;
+  Invocation whole = backward ? training.Backward(training.forward.Run(1)) : training.forward;
+  if (whole.operands.count("weights") && random.Chance(50)) whole = InParts(whole);
   for (int round = 0; round < 12; ++round) {
     Invocation call = whole;
     const bool invalid = Damage(random, call);
@@ -67,9 +68,38 @@ const Test damaged_calls("damaged_calls", [](Random& random) {
   }
 });
 
+const Test unknown_attributes("unknown_attributes", [](Random& random) {
+  const bool attends = random.Chance(50);
+  const Training training = attends ? DrawAttention(random) : DrawRecurrent(random);
+  const bool backward = !training.gradients.empty() && random.Chance(50);
+  Invocation call = backward ? training.Backward(training.forward.Run(1)) : training.forward;
+  // Programs pass the first two with or without their buffers, and the compiler may add its own.
+  if (attends) call.attributes.insert({{"dropout_rate", 0.0}, {"page_size", int64_t{4}}});
+  call.attributes.insert({{"xla.hint", true}, {"_hint", true}});
+  const auto message = [&] { return Guarded([&] { call.Run(1); }).message(); };
+  Expect(message().empty(), "a valid call was refused");
+  const std::string name = random.Of({"a", "left_windows", "zeta", attends ? "units" : "scale"});
+  call.attributes[name] = 1.0;
+  Expect(message() == "jax_ext: " + name + ": an attribute that this jaxlib_ext does not know",
+         name + " was not refused as unknown");
+});
+
+// The bytes are stored in exported programs, and the cells' numbers come from their order in a
+// list.
+const Test stored_descriptors("stored_descriptors", [](Random&) {
+  char number = 0;
+  for (const char* cell : {"elman_relu", "elman_tanh", "lstm", "gru"}) {
+    const std::string stored{1, 0, 0, 0,  number++, 2, 3, 2, 0, 0, 0, 44,
+                             1, 0, 0, 70, 0,        0, 0, 0, 0, 0, 0};
+    Expect(gpu::Pack({CellNamed(cell), gpu::Element::kFloat16, 2, 300, 70, 0, true, true, false}) ==
+               stored,
+           std::string(cell) + " packs to other bytes");
+  }
+});
+
 const Test damaged_descriptors("damaged_descriptors", [](Random& random) {
   const std::string whole =
-      gpu::Pack({gpu::Cell::kLstm, gpu::Element::kFloat16, 2, 300, 70, 9, true, true, false});
+      gpu::Pack({CellNamed("lstm"), gpu::Element::kFloat16, 2, 300, 70, 9, true, true, false});
   int refused = 0;
   constexpr int kRounds = 100;
   for (int round = 0; round < kRounds; ++round) {

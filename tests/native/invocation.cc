@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "jaxlib_ext/cpu/instruction_set.h"
-#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/runtime/instruction_set.h"
+#include "jaxlib_ext/cpu/runtime/targets.h"
 
 namespace jax_ext::testing {
 namespace {
@@ -181,7 +181,8 @@ Arrays Invocation::Run(int threads) const {
   static const Pool pool(3);
   ForceThreadCount(threads);
   Call call({&args, 0}, {&rets, 0}, xla::ffi::Dictionary(&attrs));
-  operation(call, Team(threads, pool));
+  Expect(Targets().count(target) == 1, target + " is not registered exactly once");
+  Targets().find(target)->second.operation(call, Team(threads, pool));
   return out.Read();
 }
 

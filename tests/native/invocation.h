@@ -5,7 +5,7 @@
 #include <map>
 #include <variant>
 
-#include "jaxlib_ext/common/call.h"
+#include "jaxlib_ext/ffi/call.h"
 #include "tests/native/testing.h"
 
 namespace jax_ext::testing {
@@ -36,7 +36,7 @@ struct Invocation {
   // Gives the results. Each buffer is an allocation of its own, with no byte to spare.
   Arrays Run(int threads) const;
 
-  void (*operation)(Call&, const Team&);
+  std::string target;
   Arrays operands, results;
   std::map<std::string, std::variant<int64_t, double, bool, std::string>> attributes;
 };
@@ -51,12 +51,14 @@ struct Training {
   void Check(Random& random, const Oracle& oracle) const;
 
   Invocation forward;
-  void (*backward)(Call&, const Team&);
+  std::string backward;            // Its target.
   std::vector<std::string> saved;  // The results that the backward call takes.
   Arrays cotangents, gradients;
 };
 
 Training DrawAttention(Random& random);
 Training DrawRecurrent(Random& random);
+// A recurrent call with a buffer for each parameter and gradient, in place of the flat ones.
+Invocation InParts(Invocation call);
 
 }  // namespace jax_ext::testing

@@ -1,7 +1,6 @@
 // The recurrent kernels against plain loops, for every cell.
 #include <cmath>
 
-#include "jaxlib_ext/cpu/rnn/operations.h"
 #include "tests/native/invocation.h"
 
 namespace jax_ext::testing {
@@ -120,7 +119,104 @@ const Test recurrent("recurrent", [](Random& random) {
   training.Check(random, [&](const Arrays& operands) { return Recur(training.forward, operands); });
 });
 
+// Replaces the flat weights, or with the prefix "d_" their gradient, by the parts.
+Arrays Split(const Model& model, const std::string& prefix, Arrays arrays) {
+  const auto flat = arrays.extract(prefix + "weights");
+  if (!flat) return arrays;
+  auto next = flat.mapped().values.begin();
+  const auto take = [&](const char* kind, int64_t index, Dims dims) {
+    const std::string name = prefix + kind + "_l" + std::to_string(index / model.directions) +
+                             (index % model.directions ? "_reverse" : "");
+    for (double& value : (arrays[name] = {flat.mapped().type, dims}).values) value = *next++;
+  };
+  const int64_t count = model.layers * model.directions, above = model.directions * model.outputs;
+  for (int64_t index = 0; index < count; ++index) {
+    take("weight_ih", index, {model.rows, index < model.directions ? model.inputs : above});
+    take("weight_hh", index, {model.rows, model.outputs});
+    if (model.cell == "lstm_projected") take("weight_hr", index, {model.outputs, model.units});
+  }
+  for (int64_t index = 0; index < count && model.biases; ++index) {
+    for (const char* kind : {"bias_ih", "bias_hh"}) take(kind, index, {model.rows});
+  }
+  return arrays;
+}
+
+void ExpectSameBits(const Arrays& actual, const Arrays& expected) {
+  for (const auto& [name, array] : actual) {
+    Expect(array.values == expected.at(name).values, name + " has other bits");
+  }
+}
+
+const Test named_parts("named_parts", [](Random& random) {
+  const Training training = DrawRecurrent(random);
+  const Arrays outputs = training.forward.Run(1);
+  ExpectSameBits(InParts(training.forward).Run(3), outputs);
+  if (training.gradients.empty()) return;
+  const Invocation flat = training.Backward(outputs);
+  Invocation named = InParts(flat);
+  for (const auto& [name, gradient] : Arrays(named.results)) {
+    if (random.Chance(30)) named.results.erase(name);
+  }
+  ExpectSameBits(named.Run(3), Split(Model(flat), "d_", flat.Run(1)));
+});
+
+// The models' arrays along a new leading axis.
+Arrays Stacked(const std::vector<Arrays>& models) {
+  Arrays stacked = models[0];
+  for (auto& [name, array] : stacked) {
+    array.dims.insert(array.dims.begin(), models.size());
+    for (size_t i = 1; i < models.size(); ++i) {
+      const Values& own = models[i].at(name).values;
+      array.values.insert(array.values.end(), own.begin(), own.end());
+    }
+  }
+  return stacked;
+}
+
+// Two threads take whole models each, and three share each model.
+const Test mapped_models("mapped_models", [](Random& random) {
+  constexpr int kModels = 9;
+  Training training = DrawRecurrent(random);
+  while (training.forward.operands.at("weights").dims[0] > 1000) training = DrawRecurrent(random);
+  const bool backward = !training.gradients.empty(), named = random.Chance(50);
+  std::vector<Arrays> operands, results;
+  Invocation call;
+  for (int model = 0; model < kModels; ++model) {
+    Array& weights = training.forward.operands.at("weights");
+    weights = Array::Uniform(random, weights.type, weights.dims, 0.2);
+    call = backward ? training.Backward(training.forward.Run(1)) : training.forward;
+    if (named) call = InParts(call);
+    operands.push_back(call.operands);
+    results.push_back(call.Run(1));
+  }
+  call.operands = Stacked(operands);
+  call.results = Stacked(std::vector<Arrays>(kModels, call.results));
+  for (int threads : {1, 2, 3}) ExpectSameBits(call.Run(threads), Stacked(results));
+
+  // Models that add to one gradient must do so in one order.
+  for (auto& [name, array] : call.results) {
+    if (name.find("d_weight") != 0 && name.find("d_bias") != 0) continue;
+    array.dims[0] = 1;
+    array = {array.type, array.dims};
+  }
+  ExpectSameBits(call.Run(2), call.Run(1));
+
+  if (!named) return;
+  Array& odd = call.operands.at("weight_hh_l0");
+  odd.dims[0] = 1;
+  odd = {odd.type, odd.dims};
+  Expect(Guarded([&] { call.Run(2); }).errc() == xla::ffi::ErrorCode::kInvalidArgument,
+         "parts with other batch axes were served");
+});
+
 }  // namespace
+
+Invocation InParts(Invocation call) {
+  const Model model(call);
+  call.operands = Split(model, "", call.operands);
+  call.results = Split(model, "d_", call.results);
+  return call;
+}
 
 Training DrawRecurrent(Random& random) {
   const auto [cell, planes] = random.Of<std::pair<std::string, int>>({{"lstm", 5},
@@ -137,7 +233,7 @@ Training DrawRecurrent(Random& random) {
   const int64_t steps =
       is_wide ? random.Of({1, 13, 13}) : random.Of({0, 1, 2, 5, 9, batch < 7 ? 70 : 8});
 
-  Training training{{RnnForward}, RnnBackward, {"saved"}};
+  Training training{{"jax_ext_rnn_forward_v1"}, "jax_ext_rnn_backward_v1", {"saved"}};
   Arrays &operands = training.forward.operands, &results = training.forward.results;
   training.forward.attributes = {
       {"cell", cell},

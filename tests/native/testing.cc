@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <map>
 
-#include "jaxlib_ext/cpu/instruction_set.h"
-#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/runtime/instruction_set.h"
+#include "jaxlib_ext/cpu/runtime/scratch.h"
 
 namespace jax_ext::testing {
 namespace {

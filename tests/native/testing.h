@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "jaxlib_ext/cpu/parallel.h"
+#include "jaxlib_ext/cpu/runtime/parallel.h"
 
 namespace jax_ext::testing {
 

@@ -1,14 +1,19 @@
 """Checks of the CUDA back ends that need NVIDIA's packages, but no GPU."""
 
-from unittest import mock
+import importlib
 
 import jax
 
-from jax_ext._src.recurrent.cudnn import Cudnn
+from tests.support import fmha_imitation
 
 
-def serve_cudnn_on_the_cpu(module):
-  """Sends `implementation="cudnn"` to the handlers in a module of imitation/."""
-  for name, handler in module.targets().items():
+def stand_in(module="_imitation"):
+  """From now on the CPU stands in for an H100, and a module of imitation/ for its cuDNN.
+
+  Bazel builds the module, and so does `python build/native.py imitation`.
+  """
+  handlers = importlib.import_module(f"{__name__}.{module}")
+  for name, handler in handlers.targets().items():
     jax.ffi.register_ffi_target(name, handler, platform="cpu")
-  mock.patch.object(Cudnn, "runs_on", return_value=True).start()
+  fmha_imitation.stand_in_for_a_gpu()
+  return handlers

@@ -6,12 +6,12 @@ import torch
 from absl.testing import absltest, parameterized
 
 from benchmarks import memory
-from tests import harness
-from tests.attention_cases import sized
+from tests.support import harness
+from tests.support.attention_cases import sized
 
 
 class AttentionTest(harness.TestCase):
-  @parameterized.parameters("xla", *harness.FUSED)
+  @parameterized.parameters("xla", *harness.BEST)
   def test_output_and_gradients(self, implementation):
     bias = np.random.default_rng(0).standard_normal((6, 70, 90))
     case = sized(2, 70, 90, 6, 2, 24, 40, dtype=np.float64, bias=bias, is_causal=True)

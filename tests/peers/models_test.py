@@ -8,7 +8,7 @@ import torch
 import transformers
 from absl.testing import absltest, parameterized
 
-from tests import harness
+from tests.support import harness
 
 sys.path.insert(0, str(harness.ROOT / "examples"))
 import generation  # noqa: E402

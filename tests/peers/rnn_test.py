@@ -7,8 +7,8 @@ import torch
 from absl.testing import absltest, parameterized
 
 from jax_ext import rnn
-from tests import harness
-from tests.recurrent_cases import sized
+from tests.support import harness
+from tests.support.recurrent_cases import sized
 
 
 class RecurrentTest(harness.TestCase):
@@ -22,7 +22,7 @@ class RecurrentTest(harness.TestCase):
       {"name": "Elman", "options": {"nonlinearity": "relu"}},
     ),
     bidirectional=(False, True),
-    implementation=("xla", *harness.FUSED),
+    implementation=("xla", *harness.BEST),
   )
   def test_outputs_and_gradients(self, name, options, bidirectional, implementation):
     options, lengths = {**options, "bidirectional": bidirectional}, [3, 7, 1, 7]

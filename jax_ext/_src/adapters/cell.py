@@ -1,14 +1,18 @@
 """Runs one framework's cell over whole sequences, given its parameters in our order of gates."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.activations import api as activations
-from jax_ext._src.recurrent import layers
+from jax_ext._src import checks
+from jax_ext._src.fused import target
+from jax_ext._src.fused.operation import Enclosing
+from jax_ext._src.nn.activations import api as activations
+from jax_ext._src.recurrent import layers, parts
 
 _SPELLINGS = {
   "sigmoid": (jax.nn.sigmoid, jax.lax.logistic, activations.sigmoid),
@@ -21,44 +25,76 @@ def check_function(name: str, given: Any, expected: str, *spellings: Any) -> Non
     raise ValueError(f"{name}: expected {expected}, which the fused cells apply, got {given!r}")
 
 
-def check_cell(cell: Any, *allowed: type) -> None:
+def check_cell(cell: Any, *allowed: type, kind: type | None = None) -> None:
   """A subclass may compute anything, so it passes only if it is called as its parent is."""
-  if not any(isinstance(cell, each) and type(cell).__call__ is each.__call__ for each in allowed):
+  kind = kind or type(cell)
+  if not any(issubclass(kind, each) and kind.__call__ is each.__call__ for each in allowed):
     names = ", ".join(each.__name__ for each in allowed)
-    raise TypeError(f"cell: expected one of {names}, got {type(cell).__name__}")
+    raise TypeError(f"cell: expected one of {names}, got {kind.__name__}")
+
+
+def check_gain(inputs: Any, units: int) -> None:
+  """Our CPU kernels first copy a framework's matrices, which few frames do not repay."""
+  frames = math.prod(inputs.shape[:-1]) * Enclosing.now().examples
+  few = not checks.is_symbolic(frames) and frames < 128
+  if few and units >= 128 and target.expected().platform == "cpu":
+    raise ValueError("a cell of 128 units or more is faster as it is, on fewer than 128 frames")
+
+
+def _blocks(matrix: jax.Array | Sequence[jax.Array]) -> Sequence[jax.Array]:
+  return matrix if isinstance(matrix, Sequence) else [matrix]
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
   """An LSTM's or a GRU's parameters. Matrices have a row for each gate and unit."""
 
-  w_ih: jax.Array
-  w_hh: jax.Array
+  w_ih: jax.Array | Sequence[jax.Array]  # Whole, or a block for each gate.
+  w_hh: jax.Array | Sequence[jax.Array]
   b_ih: jax.Array | None = None
   b_hh: jax.Array | None = None  # May be shorter than the rows, and then serves the last ones.
   _: dataclasses.KW_ONLY
   reset_after: bool = True
   dtype: Any = None  # To which the parameters and the inputs are rounded first.
+  rearranged: bool = True  # Whether the framework stores the matrices in another order.
 
   @property
   def is_lstm(self) -> bool:
-    return len(self.w_hh) == 4 * self.w_hh.shape[1]
+    blocks = _blocks(self.w_hh)
+    return sum(map(len, blocks)) == 4 * blocks[0].shape[1]
 
   def __call__(
-    self, x: jax.Array, states: Sequence[Any], lengths: Any = None, reverse: bool = False
+    self,
+    x: jax.Array,
+    states: Sequence[Any],
+    lengths: Any = None,
+    reverse: bool = False,
+    resets: Any = None,
   ) -> tuple[jax.Array, list[jax.Array]]:
     """`x` is `(batch, time, inputs)`. The states are `h` and, in an LSTM, `c`: `(batch, units)`."""
-    (rows, inputs), units = self.w_ih.shape, self.w_hh.shape[1]
-    biases = [jnp.zeros(0, self.w_hh.dtype) if b is None else b for b in (self.b_ih, self.b_hh)]
-    pieces = self.w_ih.ravel(), self.w_hh.ravel(), *(jnp.pad(b, (rows - len(b), 0)) for b in biases)
-    weights = jnp.concatenate(pieces, dtype=self.dtype)
+    given = {"weight_ih_l0": _blocks(self.w_ih), "weight_hh_l0": _blocks(self.w_hh)}
+    sizes = [blocks[0].shape[1] for blocks in given.values()]
+    bias = self.b_ih is not None or self.b_hh is not None
     layer = (
-      layers.LSTM(inputs, units, reverse=reverse)
+      layers.LSTM(*sizes, bias=bias, reverse=reverse)
       if self.is_lstm
-      else layers.GRU(inputs, units, reverse=reverse, reset_after=self.reset_after)
+      else layers.GRU(*sizes, bias=bias, reverse=reverse, reset_after=self.reset_after)
     )
+    dtype = self.dtype or jnp.result_type(*jax.tree.leaves([given, self.b_ih, self.b_hh]))
+    weights: dict[str, jax.Array] = {}
+    shapes = layers.layout_of(layer).shapes
+    for name, vector in (("bias_ih_l0", self.b_ih), ("bias_hh_l0", self.b_hh)) if bias else ():
+      vector = jnp.zeros(0, dtype) if vector is None else vector
+      given[name] = [jnp.pad(vector, (shapes[name][0] - len(vector), 0))]
+    for name, blocks in given.items():
+      rows, *rest = shapes[name]
+      for block in blocks:
+        checks.has_shape(name, block, (rows // len(blocks), *rest), "from the cell's sizes")
+      weights |= parts.as_blocks(name, [jnp.asarray(block, dtype) for block in blocks])
     if self.dtype is not None or not jnp.issubdtype(x.dtype, jnp.floating):
-      x = x.astype(weights.dtype)
+      x = x.astype(dtype)
     initial = [None if state is None else state[None] for state in states]
-    y, *finals = layers.run(layer, x, initial, weights, lengths, None, None)
+    y, *finals = layer._run(
+      x, initial, weights, lengths, resets, None, "seq_lengths", rearranged=self.rearranged
+    )
     return y, [final[0] for final in finals]

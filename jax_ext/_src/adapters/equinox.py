@@ -10,21 +10,28 @@ import jax.numpy as jnp
 
 from jax_ext._src import checks
 from jax_ext._src.adapters.cell import Cell, check_cell
-from jax_ext._src.attention import dispatch
+from jax_ext._src.attention import run
+from jax_ext._src.attention.options import Options
+
+State = jax.Array | tuple[jax.Array, jax.Array]
 
 
 class RNN(eqx.Module):
-  """Runs an `eqx.nn.LSTMCell` or `GRUCell` over a sequence, in place of a `lax.scan` over it.
+  """Runs an ``eqx.nn.LSTMCell`` or ``GRUCell`` over a sequence, in place of a scan over it.
 
-  Under `vmap`, the examples become one batch for the fused kernels.
+  Under :func:`jax.vmap`, the examples become one batch for the fused kernels.
 
-  >>> layer = jax_ext.equinox.RNN(eqx.nn.LSTMCell(3, 5, key=jax.random.key(0)))
-  >>> outputs, (h, c) = jax.vmap(layer)(jnp.ones((4, 7, 3)))
-  >>> outputs.shape, h.shape
-  ((4, 7, 5), (4, 5))
+  Args:
+    cell: holds the parameters.
+
+  Examples:
+    >>> layer = jax_ext.equinox.RNN(eqx.nn.LSTMCell(3, 5, key=jax.random.key(0)))
+    >>> outputs, (h, c) = jax.vmap(layer)(jnp.ones((4, 7, 3)))
+    >>> outputs.shape, h.shape
+    ((4, 7, 5), (4, 5))
   """
 
-  cell: Any
+  cell: eqx.nn.LSTMCell | eqx.nn.GRUCell
 
   def __check_init__(self) -> None:
     check_cell(self.cell, eqx.nn.LSTMCell, eqx.nn.GRUCell)
@@ -32,40 +39,51 @@ class RNN(eqx.Module):
   def __call__(
     self,
     inputs: jax.Array,
-    hidden: Any = None,
+    hidden: State | None = None,
     *,
-    length: Any = None,
+    length: jax.typing.ArrayLike | None = None,
+    resets: jax.typing.ArrayLike | None = None,
     reverse: bool = False,
     key: jax.Array | None = None,
-  ) -> tuple[jax.Array, Any]:
-    """Returns each step's `h`, `(time, hidden_size)`, and the final state.
+  ) -> tuple[jax.Array, State]:
+    """Runs the cell over one sequence.
 
     Args:
-      inputs: `(time, input_size)`.
-      hidden: the cell's initial state, `(h, c)` or `h`; None for zeros.
+      inputs: ``(time, input_size)``.
+      hidden: the cell's initial state, ``(h, c)`` or ``h``; None for zeros.
       length: how many steps are valid. Later outputs are 0.
+      resets: ``(time,)`` booleans. True at step t starts an episode there, from a state of zeros.
       reverse: whether to run from the last valid step to the first.
       key: unused, as in Equinox's cells.
+
+    Returns:
+      Each step's ``h``, ``(time, hidden_size)``, and the final state.
     """
     own, inputs = self.cell, checks.as_array("inputs", inputs)
     if inputs.ndim != 2 or inputs.shape[1] != own.input_size:
       raise ValueError(f"inputs: expected shape (time, {own.input_size}), got {inputs.shape}")
-    cell = Cell(own.weight_ih, own.weight_hh, own.bias, getattr(own, "bias_n", None))
-    given = ((None, None) if hidden is None else hidden) if cell.is_lstm else (hidden,)
+    if resets is not None:
+      resets = checks.boolean_array("resets", resets)
+      checks.has_shape("resets", resets, inputs.shape[:1], "time")
+      resets = resets[None]
+    biases = own.bias, getattr(own, "bias_n", None)
+    cell = Cell(own.weight_ih, own.weight_hh, *biases, rearranged=False)
+    given: Any = ((None, None) if hidden is None else hidden) if cell.is_lstm else (hidden,)
     states = [None if state is None else state[None] for state in given]
-    y, finals = cell(inputs[None], states, None if length is None else [length], reverse)
-    return y[0], tuple(final[0] for final in finals) if cell.is_lstm else finals[0][0]
+    y, finals = cell(inputs[None], states, None if length is None else [length], reverse, resets)
+    return y[0], (finals[0][0], finals[1][0]) if cell.is_lstm else finals[0][0]
 
 
 class MultiheadAttention(eqx.nn.MultiheadAttention):
-  """`eqx.nn.MultiheadAttention` on the fused kernels, with the same arguments and parameters.
+  """``eqx.nn.MultiheadAttention`` on the fused kernels, with the same arguments and parameters.
 
   A query that sees no key gives zeros, and a key drops other weights than it does in Equinox.
 
-  >>> layer = jax_ext.equinox.MultiheadAttention(2, 6, key=jax.random.key(0))
-  >>> x = jnp.ones((7, 6))  # length, features
-  >>> layer(x, x, x, is_causal=True).shape
-  (7, 6)
+  Examples:
+    >>> layer = jax_ext.equinox.MultiheadAttention(2, 6, key=jax.random.key(0))
+    >>> x = jnp.ones((7, 6))  # length, features
+    >>> layer(x, x, x, is_causal=True).shape
+    (7, 6)
   """
 
   @classmethod
@@ -91,7 +109,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
     process_heads: Callable[..., Any] | None = None,
     is_causal: bool = False,
   ) -> jax.Array:
-    """As in Equinox. `is_causal` does what a triangular mask would, without the array."""
+    """As in Equinox. ``is_causal`` does what a triangular mask would, without the array."""
     heads = [
       jax.vmap(project)(x).reshape(len(x), self.num_heads, width)
       for project, x, width in (
@@ -107,12 +125,12 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
       heads = processed
     settings = deterministic, inference, self.dropout.inference
     at_inference = next(setting for setting in settings if setting is not None)
-    dtype = jnp.result_type(*heads)
-    output = dispatch.attend_to_arrays(
-      *(x.astype(dtype) for x in heads),
+    query, key_, value = (x.astype(jnp.result_type(*heads)) for x in heads)
+    options = Options(
       mask=None if mask is None else checks.as_array("mask", mask).astype(bool),
       is_causal=is_causal,
       dropout_rate=0.0 if checks.flag("inference", at_inference) else self.dropout.p,
       dropout_key=key,
     )
+    output = run.attend(query, key_, value, options)
     return jax.vmap(self.output_proj)(output.reshape(len(query), self.num_heads * self.vo_size))

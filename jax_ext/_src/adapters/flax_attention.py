@@ -1,5 +1,8 @@
 """Attention with the arguments that Flax's layers pass to their `attention_fn`."""
 
+import inspect
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +11,8 @@ from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
 
 from jax_ext._src import checks
-from jax_ext._src.attention import dispatch
+from jax_ext._src.attention import run
+from jax_ext._src.attention.options import Implementation, Options
 
 
 def attention_fn(
@@ -30,21 +34,36 @@ def attention_fn(
   attn_weights_value_einsum: Any = None,
   *,
   is_causal: bool = False,
-  implementation: str | None = None,
+  implementation: Implementation | None = None,
+  rope: Callable[..., jax.Array] | None = None,
+  input_positions: jax.Array | None = None,
 ) -> jax.Array:
-  """Fused attention for the `attention_fn` of Linen's and NNX's `MultiHeadAttention`.
-
-  The arguments mean what they do in Flax's `dot_product_attention`. `query` is `(*batch, T, N, H)`,
-  `key` and `value` are `(*batch, S, K, H)`, and the result is like the query. `mask` may be of any
-  type, and broadcasts to `(*batch, N, T, S)`.
+  """Fused attention for the ``attention_fn`` of Linen's and NNX's ``MultiHeadAttention``.
 
   A query that sees no key gives zeros, and a key drops other weights than it does in Flax. The
-  softmax is always in float32 or wider. Sowing the weights, with `module`, forms the T × S array
-  beside the fused call. Custom einsums cannot be fused, and raise `ValueError`.
+  softmax is always in float32 or wider. Custom einsums cannot be fused, and raise ``ValueError``.
+  The arguments that are not listed here mean what they do in Flax's ``dot_product_attention``.
 
-  >>> layer = linen.MultiHeadAttention(num_heads=2, attention_fn=jax_ext.flax.attention_fn)
-  >>> layer.init_with_output(jax.random.key(0), jnp.ones((4, 7, 6)))[0].shape
-  (4, 7, 6)
+  Args:
+    query: ``(*batch, T, N, H)``.
+    key: ``(*batch, S, K, H)``.
+    value: like the key.
+    mask: of any type; broadcasts to ``(*batch, N, T, S)``.
+    module: where to sow the weights, which forms the T × S array beside the fused call.
+    is_causal: as in :func:`jax_ext.nn.dot_product_attention`. In an NNX layer that is decoding,
+      the query sees every key so far.
+    implementation: as in :func:`jax_ext.nn.dot_product_attention`.
+    rope: an ``nnx.RoPE``, which rotates the query and the key.
+    input_positions: ``(*batch, T)``, for ``rope`` alone; by default ``0..T - 1``. They are the
+      keys' too where S is T. A decoding layer must give them.
+
+  Returns:
+    An array like the query.
+
+  Examples:
+    >>> layer = linen.MultiHeadAttention(num_heads=2, attention_fn=jax_ext.flax.attention_fn)
+    >>> layer.init_with_output(jax.random.key(0), jnp.ones((4, 7, 6)))[0].shape
+    (4, 7, 6)
   """
   del force_fp32_for_softmax
   for name, einsum in (
@@ -54,25 +73,48 @@ def attention_fn(
   ):
     if einsum is not None:
       raise ValueError(f"{name}: expected None, because the products are fused, got {einsum!r}")
+  if rope is not None:
+    if input_positions is None and _is_decoding(query):
+      raise ValueError("input_positions: expected the query's place in the cache, got None")
+    key = _rotated(rope, key, input_positions if key.shape[-3] == query.shape[-3] else None)
+    query = _rotated(rope, query, input_positions)
+  # The cache's mask is causal already. Older Flax adds one for a query at position 0.
+  is_causal = checks.flag("is_causal", is_causal) and not _is_decoding(query)
   query, key, value = promote_dtype(query, key, value, dtype=dtype)
   mask = None if mask is None else checks.as_array("mask", mask).astype(bool)
   if module is not None:
     _sow_weights(module, query, key, bias, mask, is_causal, precision)
-  return dispatch.attend_to_arrays(
-    query,
-    key,
-    value,
+  dropping = dropout_rate != 0 and not checks.flag("deterministic", deterministic)
+  options = Options(
     bias=bias,
     mask=mask,
     is_causal=is_causal,
-    dropout_rate=0.0
-    if dropout_rate == 0 or checks.flag("deterministic", deterministic)
-    else dropout_rate,
+    dropout_rate=dropout_rate if dropping else 0.0,
     dropout_key=dropout_rng,
     shared_dropout=checks.flag("broadcast_dropout", broadcast_dropout),
     precision=precision,
     implementation=implementation,
   )
+  return run.attend(query, key, value, options)
+
+
+def _is_decoding(query: jax.Array) -> bool:
+  """Whether a decoding NNX layer is the caller. The arguments that it passes do not show that."""
+  if jnp.shape(query)[-3:-2] != (1,):
+    return False
+  layer = inspect.unwrap(nnx.MultiHeadAttention.__call__).__code__
+  frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+  return next((bool(frame.f_locals["decode"]) for frame in frames if frame.f_code is layer), False)
+
+
+def _rotated(rope: Callable[..., jax.Array], x: jax.Array, positions: Any) -> jax.Array:
+  heads = x.swapaxes(-2, -3)
+  if positions is None:
+    return rope(heads).swapaxes(-2, -3)
+  positions = checks.as_array("input_positions", positions)
+  checks.broadcasts_to("input_positions", positions, x.shape[:-2], "batch, queries")
+  positions = jnp.broadcast_to(positions, x.shape[:-2])[..., None, :]
+  return jnp.vectorize(rope, signature="(t,h),(t)->(t,h)")(heads, positions).swapaxes(-2, -3)
 
 
 def _sow_weights(

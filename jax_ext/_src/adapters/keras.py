@@ -12,93 +12,108 @@ from jax_ext._src.recurrent import layers
 from jax_ext._src.recurrent.layout import reordered
 
 
-def _masked(cell: Cell, x: Any, states: Any, mask: Any, zero_output: bool) -> tuple[Any, Any]:
+def check_activations(cell: Any) -> None:
+  ours = keras.activations, keras.ops
+  check_function("activation", cell.activation, "tanh", *(each.tanh for each in ours))
+  sigmoids = (each.sigmoid for each in ours)
+  check_function("recurrent_activation", cell.recurrent_activation, "sigmoid", *sigmoids)
+
+
+def _parameters(cell: Any) -> Cell:
+  arrays = [keras.ops.convert_to_tensor(x).T for x in (cell.kernel, cell.recurrent_kernel)]
+  if cell.use_bias:
+    arrays += list(jnp.atleast_2d(keras.ops.convert_to_tensor(cell.bias)))
+  gates = GATES[layers.LSTM if isinstance(cell, keras.layers.LSTMCell) else layers.GRU]
+  return Cell(
+    *(reordered(array, gates) for array in arrays),
+    reset_after=getattr(cell, "reset_after", True),
+    dtype=cell.compute_dtype,
+  )
+
+
+def _dropped(cell: Any, x: jax.Array) -> jax.Array:
+  if cell.recurrent_dropout:
+    raise ValueError(
+      f"recurrent_dropout: expected 0 in training, as the fused cells have none, "
+      f"got {cell.recurrent_dropout}"
+    )
+  if not 0 < cell.dropout < 1:
+    return x
+  if cell.implementation == 1:
+    raise ValueError("implementation: expected 2, whose gates share their dropout, got 1")
+  return x * cell.get_dropout_mask(x[:, 0])[:, None]
+
+
+def _masked(layer: Any, cell: Cell, x: Any, states: Any, mask: Any) -> tuple[Any, Any]:
   """A mask may have holes. Each sequence's valid steps are moved to its front, and back after."""
   order = jnp.argsort(~mask, axis=1, stable=True)
   seen = jnp.cumsum(mask, 1, dtype=jnp.int32)
   y, finals = cell(jnp.take_along_axis(x, order[..., None], 1), states, seen[:, -1])
-  # A hidden step repeats the output before it, or the initial state.
-  history = jnp.concatenate([states[0][:, None].astype(y.dtype), y], 1)
+  # A hidden step repeats the output before it, or the initial state. Keras's unrolled loop starts
+  # from zeros instead, and ignores `zero_output_for_mask`.
+  start = jnp.zeros_like(states[0]) if layer.unroll else states[0]
+  history = jnp.concatenate([start[:, None].astype(y.dtype), y], 1)
   y = jnp.take_along_axis(history, seen[..., None], 1)
+  zero_output = layer.zero_output_for_mask and not layer.unroll
   return jnp.where(mask[..., None], y, 0) if zero_output else y, finals
+
+
+def inner_loop(
+  layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+  """What Keras's method of this name gives, for a layer with an LSTM or a GRU cell."""
+  x = _dropped(layer.cell, sequences) if training else sequences
+  cell, states = _parameters(layer.cell), keras.tree.flatten(initial_state)
+  x = x[:, ::-1] if layer.go_backwards else x
+  if (mask := keras.tree.flatten(mask)[0]) is None:
+    y, finals = cell(x, states)
+  else:
+    mask = jnp.asarray(mask, bool).reshape(*x.shape[:2], -1).any(-1)
+    y, finals = _masked(layer, cell, x, states, mask[:, ::-1] if layer.go_backwards else mask)
+  return y[:, -1], y, finals
 
 
 class _Fused:
   """What the two layers share. It comes before Keras's class among their bases."""
-
-  _gates: tuple[int, ...]
 
   def __init__(self: Any, *arguments: Any, **options: Any) -> None:
     if (backend := keras.backend.backend()) != "jax":
       raise ValueError(f"KERAS_BACKEND: expected 'jax', got {backend!r}")
     super().__init__(*arguments, **options)
     self.use_cudnn = False  # Or `Bidirectional` would go round this layer, to Keras's own call.
-    cell, ours = self.cell, (keras.activations, keras.ops)
-    check_function("activation", cell.activation, "tanh", *(each.tanh for each in ours))
-    sigmoids = (each.sigmoid for each in ours)
-    check_function("recurrent_activation", cell.recurrent_activation, "sigmoid", *sigmoids)
+    check_activations(self.cell)
 
-  def _parameters(self: Any) -> Cell:
-    cell = self.cell
-    arrays = [keras.ops.convert_to_tensor(x).T for x in (cell.kernel, cell.recurrent_kernel)]
-    if cell.use_bias:
-      arrays += list(jnp.atleast_2d(keras.ops.convert_to_tensor(cell.bias)))
-    return Cell(
-      *(reordered(array, self._gates) for array in arrays),
-      reset_after=getattr(cell, "reset_after", True),
-      dtype=cell.compute_dtype,
-    )
-
-  def _dropped(self: Any, x: jax.Array) -> jax.Array:
-    cell = self.cell
-    if cell.recurrent_dropout:
-      raise ValueError(
-        f"recurrent_dropout: expected 0 in training, as the fused cells have none, "
-        f"got {cell.recurrent_dropout}"
-      )
-    if not 0 < cell.dropout < 1:
-      return x
-    if cell.implementation == 1:
-      raise ValueError("implementation: expected 2, whose gates share their dropout, got 1")
-    return x * cell.get_dropout_mask(x[:, 0])[:, None]
-
-  def inner_loop(
-    self: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
-  ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-    cell, states = self._parameters(), keras.tree.flatten(initial_state)
-    x = self._dropped(sequences) if training else sequences
-    x = x[:, ::-1] if self.go_backwards else x
-    if (mask := keras.tree.flatten(mask)[0]) is None:
-      y, finals = cell(x, states)
-    else:
-      mask = jnp.asarray(mask, bool).reshape(*x.shape[:2], -1).any(-1)
-      mask = mask[:, ::-1] if self.go_backwards else mask
-      y, finals = _masked(cell, x, states, mask, self.zero_output_for_mask)
-    return y[:, -1], y, finals
+  inner_loop = inner_loop
 
 
 @keras.saving.register_keras_serializable("jax_ext")
 class LSTM(_Fused, keras.layers.LSTM):
-  """`keras.layers.LSTM` on the fused kernels, with the same arguments, weights and results.
+  """``keras.layers.LSTM`` on the fused kernels, with the same arguments, weights and results.
 
-  It takes `(batch, time, features)`. Other activations than the default ones raise `ValueError`,
-  and so does training with `recurrent_dropout`.
+  It takes ``(batch, time, features)``. Other activations than the default ones raise
+  ``ValueError``, and so does training with ``recurrent_dropout``.
 
-  >>> jax_ext.keras.LSTM(5, return_sequences=True)(jnp.ones((4, 7, 3))).shape
-  (4, 7, 5)
+  Args:
+    *arguments: as in Keras.
+    **options: as in Keras.
+
+  Examples:
+    >>> jax_ext.keras.LSTM(5, return_sequences=True)(jnp.ones((4, 7, 3))).shape
+    (4, 7, 5)
   """
-
-  _gates = GATES[layers.LSTM]
 
 
 @keras.saving.register_keras_serializable("jax_ext")
 class GRU(_Fused, keras.layers.GRU):
-  """`keras.layers.GRU` on the fused kernels, with the same arguments, weights and results.
+  """``keras.layers.GRU`` on the fused kernels, with the same arguments, weights and results.
 
-  It takes `(batch, time, features)`, and has the limits of `LSTM`.
+  It takes ``(batch, time, features)``, and has the limits of :class:`LSTM`.
 
-  >>> jax_ext.keras.GRU(5)(jnp.ones((4, 7, 3))).shape
-  (4, 5)
+  Args:
+    *arguments: as in Keras.
+    **options: as in Keras.
+
+  Examples:
+    >>> jax_ext.keras.GRU(5)(jnp.ones((4, 7, 3))).shape
+    (4, 5)
   """
-
-  _gates = GATES[layers.GRU]

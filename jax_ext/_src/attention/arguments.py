@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks, compat
+from jax_ext._src.attention.options import Options
 from jax_ext._src.attention.problem import MAX_OFFSET
-from jax_ext._src.operation import KERNEL_TYPES, Arrays
-from jax_ext._src.promotion import compute_type
+from jax_ext._src.fused.cpu import KERNEL_TYPES
+from jax_ext._src.fused.operation import Arrays
+from jax_ext._src.nn.promotion import compute_type
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:
@@ -22,7 +24,7 @@ def heads(query: Any, key: Any, value: Any) -> Arrays:
   arrays = {}
   for name, given in (("query", query), ("key", key), ("value", value)):
     array = checks.floating_array(name, given)
-    if array.ndim < 3:
+    if array.ndim < (2 if name == "query" else 3):  # One query may come with no length.
       raise ValueError(f"{name}: expected shape (..., length, heads, width), got {array.shape}")
     arrays[name] = array if array.ndim > 3 else with_rank(array, 4)
   check_heads(**arrays, batch=arrays["query"].shape[:-3])
@@ -59,9 +61,26 @@ def _real_array(name: str, given: Any) -> jax.Array:
   return array
 
 
-def _one_number(name: str, given: Any) -> None:
-  if np.size(given) != 1 or np.iscomplexobj(given) or isinstance(given, (str, bytes)):
+def _one_number(name: str, given: Any) -> float:
+  if isinstance(given, jax.core.Tracer):
+    raise TypeError(f"{name}: expected a static number, got {given!r}")
+  value = checks.on_host(given)
+  if np.size(value) != 1 or np.iscomplexobj(value) or isinstance(value, (str, bytes)):
     raise TypeError(f"{name}: expected one real number, got {given!r}")
+  return float(np.asarray(value).item())
+
+
+def _window_side(name: str, size: Any) -> int | jax.Array:
+  """A fraction reaches no further key, and infinity reaches all."""
+  if not isinstance(size, jax.core.Tracer):
+    if not isinstance(size := checks.on_host(size), int) and np.asarray(size).dtype.kind == "f":
+      size = _one_number(name, size)
+      size = size if math.isnan(size) else math.floor(np.clip(size, -(2.0**31), 2.0**31))
+    return checks.integer(name, size)
+  checks.has_shape(name, size, (), "one size for each side")
+  if jnp.issubdtype(size.dtype, jnp.floating):
+    return jnp.floor(size).astype(np.int32)  # XLA saturates.
+  return checks.saturating_int32(checks.integer_array(name, size))
 
 
 class Checker:
@@ -73,17 +92,38 @@ class Checker:
     checks.countable("query", self.queries)
     checks.countable("key", keys)
 
+  def operands(self, options: Options) -> Arrays:
+    """The options that are always arrays."""
+    arrays = {}
+    if options.bias is not None:
+      arrays["bias"] = self._bias(options.bias)
+    if options.mask is not None:
+      arrays["mask"] = self._pairwise("mask", checks.boolean_array("mask", options.mask))
+    if options.query_offset is not None:
+      arrays["query_offsets"] = self._offsets(options.query_offset)
+    for operand, name, given, limit in (
+      ("query_lengths", "query_seq_lengths", options.query_seq_lengths, self.queries),
+      ("key_lengths", "key_value_seq_lengths", options.key_value_seq_lengths, self.keys),
+      ("key_starts", "key_value_starts", options.key_value_starts, self.keys),
+    ):
+      if given is not None:
+        arrays[operand] = self.lengths(name, given, limit)
+    if options.alibi_slopes is not None:
+      arrays["slopes"] = self._per_head("alibi_slopes", options.alibi_slopes)
+    if options.sinks is not None:
+      arrays["sinks"] = self._per_head("sinks", options.sinks)
+    if options.query_segment_ids is not None or options.key_value_segment_ids is not None:
+      arrays |= self.segments(options.query_segment_ids, options.key_value_segment_ids)
+    return arrays
+
   def _pairwise(self, name: str, array: jax.Array) -> jax.Array:
     logits = (*self.batch, self.heads, self.queries, self.keys)
     checks.broadcasts_to(name, array, logits, "batch, heads, queries, keys")
     return with_rank(array, len(logits))
 
-  def mask(self, given: Any) -> jax.Array:
-    return self._pairwise("mask", checks.boolean_array("mask", given))
-
-  def bias(self, given: Any) -> jax.Array:
+  def _bias(self, given: Any) -> jax.Array:
     array = _real_array("bias", given)
-    if array.dtype not in KERNEL_TYPES or compute_type(array.dtype) != self.dtype:
+    if str(array.dtype) not in KERNEL_TYPES or compute_type(array.dtype) != self.dtype:
       array = array.astype(self.dtype)
     return self._pairwise("bias", array)
 
@@ -97,13 +137,9 @@ class Checker:
   def lengths(self, name: str, given: Any, limit: int) -> jax.Array:
     return self._batched(name, checks.lengths(name, given, limit), (), "one for each batch row")
 
-  def offsets(self, given: Any) -> jax.Array:
+  def _offsets(self, given: Any) -> jax.Array:
     array = checks.integer_array("query_offset", given)
-    if (
-      isinstance(array, np.ndarray)
-      and array.size
-      and np.abs(array.astype(float)).max() > MAX_OFFSET
-    ):
+    if isinstance(array, np.ndarray) and np.abs(array.astype(float)).max(initial=0) > MAX_OFFSET:
       raise ValueError(f"query_offset: expected values within {MAX_OFFSET} of 0, got {given}")
     if array.ndim > 0:
       checks.has_shape("query_offset", array, self.batch, "one for each batch row, or one for all")
@@ -118,13 +154,13 @@ class Checker:
       ids.append(self._batched(name, checks.integer_array(name, value), (length,), "batch, length"))
     return dict(zip(("query_segments", "key_segments"), _labels(*ids), strict=True))
 
-  def per_head(self, name: str, given: Any) -> jax.Array:
+  def _per_head(self, name: str, given: Any) -> jax.Array:
     array = _real_array(name, given)
     checks.has_shape(name, array, (self.heads,), "one for each query head")
     return with_rank(array.astype(self.dtype), len(self.batch) + 1)
 
   def window(self, given: Any) -> tuple[dict[str, Any], Arrays]:
-    """The static sides of `local_window_size`, and the traced sides as operands."""
+    """The static sides of `local_window_size`, and as operands those traced or negative."""
     name = "local_window_size"
     static: dict[str, int | None] = {"left_window": None, "right_window": None}
     traced: Arrays = {}
@@ -134,34 +170,31 @@ class Checker:
     if is_pair and len(given) != 2:
       raise ValueError(f"{name}: expected an integer or a (left, right) pair, got {given!r}")
     for side, size in zip(static, given if is_pair else (given, given), strict=True):
-      if isinstance(size, jax.core.Tracer):
-        checks.has_shape(name, size, (), "one size for each side")
-        array = checks.saturating_int32(checks.integer_array(name, size))
-        traced[side + "s"] = with_rank(array, len(self.batch))
-      elif (size := checks.integer(name, size, minimum=0)) < checks.INT32_MAX:
+      if not isinstance(size := _window_side(name, size), int):
+        traced[side + "s"] = with_rank(size, len(self.batch))
+      elif size < 0:
+        array = np.full((1,) * len(self.batch), max(size, -checks.INT32_MAX), np.int32)
+        traced[side + "s"] = jnp.asarray(array)
+      elif size < checks.INT32_MAX:
         static[side] = size
     return static, traced
 
   def soft_cap(self, given: Any) -> float:
-    _one_number("logits_soft_cap", given)
-    if isinstance(given, jax.core.Tracer):
-      raise TypeError(f"logits_soft_cap: expected a static number, got {given!r}")
     limit = float(np.finfo(self.dtype).max) / 4  # Its reciprocal must be a normal number too.
-    if not 1 / limit <= (cap := float(np.asarray(given).item())) <= limit:
+    if not 1 / limit <= (cap := _one_number("logits_soft_cap", given)) <= limit:
       raise ValueError(f"logits_soft_cap: expected a positive, finite number, got {given}")
     return cap
 
   def scale(self, given: Any, capped: bool) -> tuple[dict[str, Any], jax.Array | None]:
-    """A static scale as `scale` and `gain`. A traced one comes back as a factor for the query."""
+    """One static number as `scale` and `gain`. Any other scale comes back as an array."""
     if given is None:
-      width = self.width
-      given = (
-        max(width, 1) ** -0.5 if isinstance(width, int) else jnp.asarray(width, self.dtype) ** -0.5
-      )
-    _one_number("scale", given)
-    if isinstance(given, jax.core.Tracer):
-      return {"scale": 1.0, "gain": 1.0}, jnp.asarray(given, self.dtype).reshape(())
-    value = float(np.asarray(given).item())
+      static = isinstance(self.width, int)
+      given = (max(self.width, 1) if static else jnp.asarray(self.width, self.dtype)) ** -0.5
+    if isinstance(given, (jax.core.Tracer, list, tuple)) or np.size(given) != 1:
+      array = _real_array("scale", given)
+      if array.size != 1 or isinstance(array, jax.core.Tracer):
+        return {"scale": 1.0, "gain": 1.0}, array.astype(self.dtype)
+    value = _one_number("scale", given)
     if not math.isfinite(value):
       raise ValueError(f"scale: expected a finite number, got {value}")
     limits = np.finfo(self.dtype)
@@ -169,6 +202,24 @@ class Checker:
     # Half the exponent range at most: the bias is divided by the gain, and must not underflow.
     exponent = 0 if capped or abs(value) <= 1 else min(math.frexp(value)[1], limits.maxexp // 2)
     return {"scale": value / 2.0**exponent, "gain": 2.0**exponent}, None
+
+  def factors(self, scale: jax.Array, key_heads: int, paged: bool) -> Arrays:
+    """A scale that broadcasts to the logits, as a factor for the query or for the key."""
+    logits = (*self.batch, self.heads, self.queries, self.keys)
+    scale = scale.reshape(()) if scale.size == 1 else scale
+    scale = with_rank(scale, max(scale.ndim, len(logits)))
+    heads, queries, keys = scale.shape[-3:]
+    # JAX takes one for each key head.
+    own = (*self.batch, key_heads if heads == key_heads else self.heads, *logits[-2:])
+    checks.broadcasts_to("scale", scale, own, "batch, heads, queries, keys")
+    if keys == 1:
+      return {"query": scale}
+    if queries != 1 or heads not in (1, key_heads) or paged:
+      raise ValueError(
+        f"scale: expected one that varies with the queries or with the stored keys, and not with "
+        f"both, got shape {scale.shape} for logits of shape {logits}"
+      )
+    return {"key": scale.mT}
 
 
 def _labels(query_ids: Any, key_ids: Any) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ext._src.attention.problem import Problem
-from jax_ext._src.operation import Arrays
+from jax_ext._src.fused.operation import Arrays
 
 
 def positions(operands: Arrays, query_index: jax.Array) -> jax.Array:
@@ -32,8 +32,8 @@ def visibility(
   if problem.right_window is not None:
     conditions.append(behind() >= -problem.right_window)
   for name, condition in {
-    "left_windows": lambda size: behind() <= jnp.maximum(size, 0),
-    "right_windows": lambda size: behind() >= -jnp.maximum(size, 0),
+    "left_windows": lambda size: behind() <= size,
+    "right_windows": lambda size: -behind() <= size,
     "query_lengths": lambda end: jax.lax.broadcast_to_rank(query_index[:, None], rank) < end,
     "key_lengths": lambda end: keys < end,
     "key_starts": lambda start: keys >= start,

@@ -5,33 +5,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jax_ext._src import checks, reductions
-from jax_ext._src.promotion import compute_type
+from jax_ext._src import checks
+from jax_ext._src.nn import reductions
+from jax_ext._src.nn.promotion import compute_type
+
+Part = Sequence[ArrayLike]  # An output and its log-sum-exp.
 
 
-def merge_attention(*parts: Any) -> tuple[jax.Array, jax.Array]:
-  """Gives the attention over all the keys, from the attention over disjoint sets of them.
+def merge_attention(*parts: Part | Sequence[Part]) -> tuple[jax.Array, jax.Array]:
+  r"""Gives the attention over all the keys, from the attention over disjoint sets of them.
+
+  .. math::
+    \ell = \log \sum_i e^{\ell_i}, \qquad o = \sum_i e^{\ell_i - \ell} o_i
 
   Args:
-    *parts: pairs `(output, log_sum_exp)`, of shapes `(..., V)` and `(...)`, as
-      `dot_product_attention` gives them with `return_residual=True`; or one list of such pairs.
-      Sinks belong in one of the parts only.
+    *parts: pairs ``(output, log_sum_exp)``, of shapes ``(..., V)`` and ``(...)``, as
+      :func:`dot_product_attention` gives them with ``return_residual=True``; or one list of such
+      pairs. Sinks belong in one of the parts only.
 
   Returns:
     The pair for the union of the keys. It is differentiable, and can be merged again.
 
-  Example:
+  Examples:
     >>> first, second = (jnp.array([1.0]), jnp.log(3.0)), (jnp.array([5.0]), jnp.log(1.0))
     >>> round(nn.merge_attention(first, second)[0].item(), 4)
     2.0
   """
-  if (
-    len(parts) == 1
-    and isinstance(parts[0], Sequence)
-    and all(isinstance(p, Sequence) for p in parts[0])
-  ):
-    parts = tuple(parts[0])
+  first: Any = parts[0] if len(parts) == 1 else None
+  if isinstance(first, Sequence) and all(isinstance(part, Sequence) for part in first):
+    parts = tuple(first)
   if not parts:
     raise ValueError("parts: expected at least one (output, log_sum_exp) pair, got none")
   outputs, logs = [], []
@@ -59,6 +63,5 @@ def _merge_attention(
     share[..., None] * jnp.where(log[..., None] == -jnp.inf, 0, output).astype(share.dtype)
     for share, log, output in zip(shares, logs, outputs, strict=True)
   ]
-  return sum(terms[1:], terms[0]).astype(dtype), reductions.logsumexp(
-    stacked, 0, where=stacked != -jnp.inf
-  )
+  log_sum_exp = reductions.logsumexp(stacked, 0, where=stacked != -jnp.inf)
+  return sum(terms[1:], terms[0]).astype(dtype), log_sum_exp

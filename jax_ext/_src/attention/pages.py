@@ -4,13 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ext._src.attention.problem import Problem
-from jax_ext._src.operation import Arrays, Shapes
-
-
-def key_count(problem: Problem, operands: Arrays | Shapes) -> int:
-  if problem.page_size is None:
-    return operands["key"].shape[-3]
-  return operands["page_table"].shape[-1] * problem.page_size
+from jax_ext._src.fused.operation import Arrays
 
 
 def gather(problem: Problem, operands: Arrays, key_index: jax.Array) -> Arrays:

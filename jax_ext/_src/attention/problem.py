@@ -1,7 +1,15 @@
 """The settings and arrays of one attention call, as every back end receives them."""
 
 import dataclasses
+import math
 from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ext._src.fused import operation
+from jax_ext._src.fused.operation import Arrays, Shapes
+from jax_ext._src.nn.promotion import compute_type
 
 # Each array's axes after the batch axes, of which all have the same number:
 #   t queries, s keys, n query heads, k key heads, h and v widths, and others that stay whole.
@@ -13,7 +21,7 @@ AXES = {
   "value": "skv",
   "bias": "nts",
   "mask": "nts",
-  # int32, with any values. The windows here are those that are traced.
+  # int32, with any values. The windows here are those that are traced or negative.
   "query_lengths": "",
   "key_lengths": "",
   "key_starts": "",
@@ -29,17 +37,20 @@ AXES = {
   # Outputs.
   "output": "tnv",
   "log_sum_exp": "tn",
-  # Saved for the backward pass. The sum is 0 for a row that sees no key.
+  # Residuals. The sum is 0 for a row that sees no key.
   "row_max": "tn",
   "row_sum": "tn",
 }
 MAX_OFFSET = 2**30
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem:
-  """Everything about a call but its arrays."""
+def per_row(operands: Shapes) -> jax.ShapeDtypeStruct:
+  query = operands["query"]
+  return jax.ShapeDtypeStruct(query.shape[:-1], compute_type(query.dtype))
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem(operation.Problem):
   # The caller's scale is `scale * gain`. The gain is a power of two that multiplies only
   # differences of logits, so that a huge scale cannot overflow the logits themselves.
   scale: float
@@ -51,6 +62,54 @@ class Problem:
   dropout_rate: float
   page_size: int | None
   return_residual: bool
+  # With that, whether `row_max` and `row_sum` are outputs too, with no derivatives. They keep what
+  # a huge log-sum-exp loses to rounding.
+  return_parts: bool = False
   precision: Any  # Of the products in plain JAX. The CPU kernels always have full precision.
   is_coarse: bool  # Whether that, or JAX's default for it, lets products round their inputs.
-  implementation: str | None
+  dtype: np.dtype | None  # Of the query and the keys, if they have the same one.
+
+  @property
+  def narrow_type(self) -> np.dtype | None:
+    """That of plain JAX's operands in products, if 16 bits: on a CPU, those would be slower."""
+    narrow = self.is_coarse and self.dtype is not None and self.dtype.itemsize == 2
+    return self.dtype if narrow and self.target.platform != "cpu" else None
+
+  @property
+  def block_sizes(self) -> tuple[int, int]:
+    """Queries and keys in a block of plain JAX. An accelerator needs more work for each launch."""
+    return (256, 512) if self.target.platform == "cpu" else (1024, 1024)
+
+  def key_count(self, operands: Arrays | Shapes) -> int:
+    if self.page_size is None:
+      return operands["key"].shape[-3]
+    return operands["page_table"].shape[-1] * self.page_size
+
+  def outputs(self, operands: Shapes) -> Shapes:
+    query, value = operands["query"], operands["value"]
+    shapes = {"output": jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype)}
+    names = ["log_sum_exp"] * self.return_residual + ["row_max", "row_sum"] * self.return_parts
+    return shapes | dict.fromkeys(names, per_row(operands))
+
+  def axis_names(self, name: str, operands: Shapes) -> tuple[str | None, ...]:
+    batch = (f"batch{axis}" for axis in range(len(operands["query"].shape) - 3))
+    return *batch, *("heads" if letter in "nk" else None for letter in AXES[name])
+
+  def flops(self, operands: Shapes, backward: bool) -> float:
+    *batch, queries, heads, width = operands["query"].shape
+    keys, positions = self.key_count(operands), np.arange(queries)
+    if "query_offsets" in operands:  # Unknown until it runs: take the end of the keys.
+      positions += max(keys - queries, 0)
+    first = 0 if self.left_window is None else np.maximum(positions - self.left_window, 0)
+    end = keys if self.right_window is None else np.minimum(positions + self.right_window + 1, keys)
+    pairs = np.broadcast_to(np.maximum(end - first, 0), queries).sum(dtype=float)
+    widths = np.dot((width, operands["value"].shape[-1]), (3, 2) if backward else (1, 1))
+    return 2 * math.prod(batch) * heads * pairs * widths
+
+  def reference_bytes(self, operands: Shapes) -> int:
+    rows = per_row(operands)
+    return 2 * math.prod(rows.shape) * self.key_count(operands) * rows.dtype.itemsize
+
+  def may_outgrow_reference(self, operands: Shapes) -> bool:
+    pairs = operands["query"].shape[-3] * self.key_count(operands)
+    return not isinstance(pairs, int) or pairs > math.prod(self.block_sizes)

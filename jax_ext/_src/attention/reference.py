@@ -1,24 +1,29 @@
 """Attention in plain JAX, with the whole array of logits. It defines what back ends must give."""
 
+import jax
 import jax.numpy as jnp
 
 from jax_ext._src.attention import pages, softmax
 from jax_ext._src.attention.block import Block, by_query
 from jax_ext._src.attention.problem import Problem
-from jax_ext._src.operation import Arrays
+from jax_ext._src.fused.operation import Arrays
 
 
 def attend(problem: Problem, operands: Arrays) -> Arrays:
   query_index = jnp.arange(operands["query"].shape[-3], dtype=jnp.int32)
-  key_index = jnp.arange(pages.key_count(problem, operands), dtype=jnp.int32)
+  key_index = jnp.arange(problem.key_count(operands), dtype=jnp.int32)
   block = Block(problem, pages.gather(problem, operands, key_index), query_index, key_index)
 
   logits = block.logits()
   peak = softmax.with_sinks(problem, operands, softmax.peak_of(logits))
   weights = softmax.weights(problem, logits, peak)
-  total, log_sum_exp = softmax.normaliser(problem, operands, peak, weights.sum(-1, keepdims=True))
+  total = weights.sum(-1, keepdims=True)
+  divisor, log_sum_exp = softmax.normaliser(problem, operands, peak, total)
 
-  results = {"output": by_query(block.mix(weights / total)).astype(operands["query"].dtype)}
+  results = {"output": by_query(block.mix(weights / divisor)).astype(operands["query"].dtype)}
   if problem.return_residual:
     results["log_sum_exp"] = by_query(log_sum_exp)[..., 0]
+  if problem.return_parts:
+    for name, part in (("row_max", peak), ("row_sum", jnp.where(total == 0, 0, divisor))):
+      results[name] = jax.lax.stop_gradient(by_query(part)[..., 0])
   return results

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_ext._src.attention import block
-from jax_ext._src.attention.problem import Problem
-from jax_ext._src.operation import Arrays, Shapes, sum_to
+from jax_ext._src.attention.problem import Problem, per_row
+from jax_ext._src.fused.operation import Arrays, Shapes, sum_to, widened
+from jax_ext._src.nn.calculus import with_unit_slope
 
 
 def _sinks(problem: Problem, operands: Arrays) -> jax.Array:
@@ -30,9 +31,10 @@ def with_sinks(problem: Problem, operands: Arrays, peak: jax.Array) -> jax.Array
 
 @jax.custom_jvp
 def _below(logits: jax.Array, peak: jax.Array) -> jax.Array:
-  # The clamp keeps a compiler from fusing a logit's last multiplication into the subtraction. The
-  # difference would then be that product's rounding error, which for huge logits is huge too.
-  return jnp.where(logits > peak, peak, logits) - peak
+  # A compiler may fuse a logit's last multiplication into the next addition. Were that the
+  # subtraction, the difference would be the product's rounding error, huge for huge logits.
+  # Each array is used once, or XLA would not make this softmax one kernel on a GPU.
+  return jnp.minimum(logits + jnp.finfo(logits.dtype).tiny - peak, 0)
 
 
 # A logit that is computed twice may exceed its peak by a rounding, and must keep its derivative.
@@ -46,15 +48,25 @@ def weights(problem: Problem, logits: jax.Array, peak: jax.Array) -> jax.Array:
   return jnp.exp(_below(logits, peak) * problem.gain)
 
 
+# The derivative of a maximum would select, which makes forward mode half as slow again.
+_raised = with_unit_slope(lambda total: jnp.maximum(total, 2**-20))
+
+
 def normaliser(
   problem: Problem, operands: Arrays, peak: jax.Array, total: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-  """From the keys' total weight, the denominator (1 in place of 0) and the log-sum-exp."""
+  """From the keys' total weight, the denominator, which is never 0, and the log-sum-exp."""
   if "sinks" in operands:
     total += weights(problem, _sinks(problem, operands), peak)
-  empty = total == 0
-  total = jnp.where(empty, 1, total)
-  return total, jnp.where(empty, -jnp.inf, peak * problem.gain + jnp.log(total))
+  # The peak's own weight is 1, so only an empty row is raised. A `where` would split the kernel.
+  divisor = _raised(total)
+  return divisor, jnp.where(total == 0, -jnp.inf, peak * problem.gain + jnp.log(divisor))
+
+
+def residuals(problem: Problem, operands: Shapes) -> Shapes:
+  # The gradients cancel against the output, so one rounded to 16 bits would spoil them.
+  output = widened(problem.outputs(operands)["output"])
+  return {"output": output, "row_max": per_row(operands), "row_sum": per_row(operands)}
 
 
 def total_weight_gradient(arrays: Arrays) -> jax.Array:
@@ -77,9 +89,8 @@ def with_sink_gradient(
   gradients = backward(problem, arrays, others) if others else {}
   if "d_sinks" in wanted:
     sinks, total = arrays["sinks"][..., None, :], arrays["row_sum"]
-    share = weights(problem, sinks * (1 / problem.gain), arrays["row_max"]) / jnp.where(
-      total == 0, 1, total
-    )
+    share = weights(problem, sinks * (1 / problem.gain), arrays["row_max"])
+    share /= jnp.where(total == 0, 1, total)
     terms = jnp.where(sinks == -jnp.inf, 0, share * total_weight_gradient(arrays))
     gradients["d_sinks"] = sum_to(terms.sum(-2), wanted["d_sinks"].shape)
   return gradients

@@ -1,6 +1,6 @@
 """Between a stack's flat weights and its separate arrays, on the host, where no type is rounded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,30 +9,28 @@ import numpy as np
 from jax_ext._src.recurrent import layers
 from jax_ext._src.recurrent.layers import Layers
 
-Loaded = tuple[Any, np.ndarray]  # An `LSTM`, `GRU` or `Elman`, and its flat weights.
+# It may hold bfloat16 too, for which NumPy's annotations have no name.
+HostArray = np.ndarray[tuple[int, ...], np.dtype[np.float16 | np.float32 | np.float64]]
+Layer = layers.LSTM | layers.GRU | layers.Elman
+Loaded = tuple[Layer, HostArray]
 Direction = dict[str, np.ndarray]  # By kind, as `Layout.entries` names them.
 # Gives the array of a kind, a layer and a direction, in that shape.
 Reader = Callable[[str, int, int, tuple[int, ...]], np.ndarray]
 
-_BY_GATES: dict[int, type[Layers]] = {4: layers.LSTM, 3: layers.GRU, 1: layers.Elman}
 
-
-def layers_type(key: str, rows: int, units: int) -> Any:
-  """The class whose recurrent matrix, at `key`, has these sizes."""
-  if units == 0 or rows % units or rows // units not in _BY_GATES:
-    raise ValueError(f"{key!r}: expected 1, 3 or 4 gates of {units} units, got {rows} in all")
-  return _BY_GATES[rows // units]
-
-
-def gather(layer: Layers, read: Reader) -> Loaded:
+def gather(layer: Layer, read: Reader) -> Loaded:
   layout = layers.layout_of(layer)
   arrays = [
     read(kind, *divmod(index, layout.directions), shape) for kind, index, shape in layout.entries()
   ]
+  return layer, _joined(arrays)
+
+
+def _joined(arrays: list[np.ndarray]) -> HostArray:
   types = {array.dtype for array in arrays}
   widest = np.float64 if np.dtype(np.float64) in types else np.float32
   dtype = types.pop() if len(types) == 1 else widest
-  return layer, np.concatenate([array.astype(dtype).ravel() for array in arrays])
+  return np.concatenate([array.astype(dtype).ravel() for array in arrays])
 
 
 def scatter(
@@ -44,7 +42,10 @@ def scatter(
   for field, value in (needs | ({"reverse": False} if layer.bidirectional else {})).items():
     if (actual := getattr(layer, field, value)) != value:
       raise ValueError(f"layer: expected {field}={value}, as {format_name} has it, got {actual}")
-  layout, flat = layers.layout_of(layer), np.asarray(weights)
+  layout = layers.layout_of(layer)
+  if isinstance(weights, Mapping):  # Only checked by JAX, which may round float64.
+    weights = _joined([np.asarray(weights[name]) for name in layout.named(weights)])
+  flat = np.asarray(weights)
   if flat.shape != (layout.size,) or not jnp.issubdtype(flat.dtype, jnp.floating):
     raise ValueError(
       f"weights: expected floats of shape {(layout.size,)}, got {flat.dtype} of shape {flat.shape}"
@@ -55,3 +56,8 @@ def scatter(
       {kind: arrays[index] for kind, arrays in parameters.items() if arrays}
       for index in range(first, first + layout.directions)
     ]
+
+
+def total(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+  """Two biases as one. Adding 0 would lose the sign of -0."""
+  return np.where(second == 0, first, first + second)

@@ -1,12 +1,25 @@
 """Keras's weights: transposed matrices, a GRU's first two gates exchanged, and mostly one bias."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_ext._src.checkpoints import flat
-from jax_ext._src.checkpoints.source import STACKED, Checkpoint, Network, Prefix, Source
+from jax_ext._src.checkpoints import flat, keras_model
+from jax_ext._src.checkpoints.fields import Fields, Recorded
+from jax_ext._src.checkpoints.source import (
+  OWN,
+  SIDES,
+  STACKED,
+  Checkpoint,
+  Contents,
+  Prefix,
+  Source,
+  directions_of,
+  flattened,
+  opened,
+)
 from jax_ext._src.recurrent import layers
 from jax_ext._src.recurrent.layers import Layers
 from jax_ext._src.recurrent.layout import reordered
@@ -14,104 +27,189 @@ from jax_ext._src.recurrent.layout import reordered
 # From Keras's order to ours, and back.
 GATES = {layers.LSTM: (0, 1, 2, 3), layers.GRU: (1, 0, 2), layers.Elman: (0,)}
 _NAMES = {"W_ih": "kernel", "W_hh": "recurrent_kernel", "b_ih": "bias", "b_hh": "bias"}
-_SIDES = "forward_", "backward_"
-_KEY = (
-  r"(?P<stem>(?P<network>(.*?[./])??)((?P<side>forward_|backward_)[^./]*[./])?"
-  r"((\w+_)?cell(_\d+)?[./])?)(?P<name>kernel|recurrent_kernel|bias)(?P<end>:0)?"
+_STATE = r"seed_generator|rnn_state"  # Variables that are not weights.
+# Settings of training, of how a layer is called, and of which of its results it returns.
+_HARMLESS = (
+  r".*_(initializer|regularizer|constraint)|(recurrent_)?dropout|seed|unit_forget_bias|trainable|"
+  r"name|dtype|autocast|implementation|unroll|use_cudnn|enable_caching_device|stateful|time_major|"
+  r"(batch_)?input_(shape|dim|length)|return_(sequences|state)|zero_output_for_mask"
 )
 
 
-def _named(arrays: Sequence[Any]) -> dict[str, Any]:
-  """What one layer's `get_weights()` gives, under the names that it leaves out."""
-  if len(arrays) not in (2, 3, 4, 6):
-    raise ValueError(f"source: expected one layer's 2, 3, 4 or 6 arrays, got {len(arrays)}")
-  stems = [f"{side}layer/" for side in _SIDES] if len(arrays) > 3 else [""]
-  names = list(_NAMES.values())[: len(arrays) // len(stems)]
-  return dict(zip((stem + name for stem in stems for name in names), arrays, strict=True))
+def _stem(layer: int, layers: int, side: str) -> str:
+  return STACKED.format(layer) * (layers > 1) + (side and f"{side}layer/")
 
 
-def _stems(network: Network) -> list[str]:
-  """The start of each direction's keys."""
-  stems = {key["side"]: key["stem"] for key in network}
-  if len(stems) < len({key["stem"] for key in network}) or (None in stems and len(stems) > 1):
-    keys = sorted(key.string for key in network)
-    raise ValueError(f"source: expected one layer or a bidirectional pair, got {keys}")
-  if None in stems:
-    return [stems[None]]
-  other = network[0]
-  renamed = other["stem"][: other.start("side")], other["stem"][other.end("side") :]
-  return [stems.get(side, side.join(renamed)) for side in _SIDES]
+def _from_list(arrays: Sequence[Any], prefix: Prefix, ignore: Any, options: Any) -> flat.Loaded:
+  """`get_weights()` leaves out the names, so each way to name the arrays is tried."""
+  readings, errors = [], []
+  for count, sides in itertools.product((3, 2), (SIDES, ("",))):
+    depth, rest = divmod(len(arrays), count * len(sides))
+    if rest or not depth:
+      continue
+    stems = (_stem(number, depth, side) for number in range(depth) for side in sides)
+    keys = (stem + name for stem in stems for name in keras_model.NAMES[:count])
+    checkpoint = Checkpoint(Contents(dict(zip(keys, arrays, strict=True))), ignore)
+    try:
+      readings.append(_read(checkpoint, keras_model.KEY, prefix, options))
+    except ValueError as error:
+      errors.append(error)
+  if len(readings) > 1:
+    choices = (
+      f"num_layers={layer.num_layers}, bidirectional={layer.bidirectional}" for layer, _ in readings
+    )
+    raise ValueError(
+      f"source: expected arrays that fit one network, got {len(arrays)} that could be either a "
+      f"stack or the two directions of a layer. Pass {' or '.join(choices)}"
+    )
+  if not readings and not errors:
+    raise ValueError(
+      f"source: expected 2 or 3 arrays for each recurrent cell and no others, got {len(arrays)}"
+    )
+  if not readings:
+    raise errors[0]
+  return readings[0]
 
 
-def from_keras(
-  source: Source | Sequence[Any], prefix: Prefix = None, **options: Any
-) -> flat.Loaded:
-  """Reads the weights of Keras's `LSTM`, `GRU` or `SimpleRNN`, alone or in a `Bidirectional`.
+def _is_cudnn(checkpoint: Checkpoint, bias: str, rows: int, units: int) -> bool:
+  """Keras 2's `CuDNNLSTM` and `CuDNNGRU` show only by their two biases, end to end."""
+  return rows > units and bias in checkpoint and checkpoint.array(bias).shape == (2 * rows,)
 
-  `source` is as in `from_torch`, with keys that end in `kernel`, `recurrent_kernel` and `bias`,
-  such as `{w.path: w for w in model.weights}`, or the list from one layer's `get_weights()`. To
-  stack layers, list them in `prefix`. A GRU's `reset_after` is read from its bias, if it has one.
 
-  >>> layer, weights = rnn.from_keras([jnp.ones((2, 9)), jnp.ones((3, 9)), jnp.ones(9)])
-  >>> layer == rnn.GRU(2, 3, reset_after=False), weights.shape
-  (True, (63,))
-  """
-  checkpoint = Checkpoint(_named(source) if isinstance(source, (list, tuple)) else source)  # type: ignore[arg-type]
-  networks = checkpoint.networks(_KEY, "recurrent_kernel", prefix)
-  stems = [_stems(network) for network in networks]
-  if len({len(each) for each in stems}) > 1:
-    keys = [network[0].string for network in networks]
-    raise ValueError(f"prefix: expected layers that are all bidirectional or none, got {keys}")
+def _use_settings(
+  recorded: Recorded, fields: Fields, gated: bool, number: int, direction: int
+) -> None:
+  recorded.require("class_name", *keras_model.CLASSES)
+  recorded.require("recurrent_activation", "sigmoid")
+  recorded.require("merge_mode", "concat")
+  recorded.require("num_constants", 0)
+  if "go_backwards" in recorded:
+    if number:  # Its inputs are already flipped if the first layer went backwards.
+      recorded.require("go_backwards", bool(direction))
+    else:
+      fields.set(recorded.origin, reverse=recorded.pop("go_backwards") != bool(direction))
+  if "activation" in recorded:
+    fields.set(
+      recorded.origin, nonlinearity=recorded.require("activation", "tanh", *["relu"] * (not gated))
+    )
+  for name, field in (("units", "hidden_size"), ("use_bias", "bias"), ("reset_after",) * 2):
+    if name in recorded:
+      fields.set(recorded.origin, **{field: recorded.pop(name)})
+  recorded.refuse_unused(_HARMLESS)
+
+
+def _read(checkpoint: Checkpoint, pattern: str, prefix: Prefix, options: Any) -> flat.Loaded:
+  networks = checkpoint.networks(pattern, "recurrent_kernel", prefix)
+  stems, fields = directions_of(networks), Fields(options)
+  cells = list(np.ndindex(len(stems), len(stems[0])))
 
   def key(kind: str, layer: int = 0, direction: int = 0) -> str:
     return stems[layer][direction] + _NAMES[kind] + (networks[layer][0]["end"] or "")
 
   units, rows = checkpoint.shape(key("W_hh"), 2)
-  layers_type = flat.layers_type(key("W_hh"), rows, units)
-  bias = any(key("b_ih", *at) in checkpoint for at in np.ndindex(len(stems), len(stems[0])))
-  if layers_type is layers.GRU and bias:
-    options.setdefault("reset_after", checkpoint.rank(key("b_ih")) == 2)
-  inputs = checkpoint.shape(key("W_ih"), 2)[0]
-  layer = layers_type(
-    inputs, units, len(stems), bidirectional=len(stems[0]) == 2, bias=bias, **options
+  cudnn = {at: _is_cudnn(checkpoint, key("b_ih", *at), rows, units) for at in cells}
+  for number, direction in cells:
+    stem = stems[number][direction]
+    recorded = Recorded(stem, checkpoint.settings(stem))
+    if cudnn[number, direction] or rows == units:  # These have no choice of it.
+      recorded.pop("recurrent_activation", None)
+    _use_settings(recorded, fields, rows > units, number, direction)
+  if rows == 3 * units and key("b_ih") in checkpoint:
+    two_biases = cudnn[0, 0] or checkpoint.array(key("b_ih")).ndim == 2
+    fields.set(repr(key("b_ih")), reset_after=two_biases)
+  layer = fields.layer(
+    key("W_hh"),
+    rows,
+    input_size=checkpoint.shape(key("W_ih"), 2)[0],
+    hidden_size=units,
+    num_layers=len(stems),
+    bidirectional=len(stems[0]) == 2,
+    bias=any(key("b_ih", *at) in checkpoint for at in cells),
   )
+  gates = GATES[type(layer)]
 
   def read(kind: str, number: int, direction: int, shape: tuple[int, ...]) -> np.ndarray:
-    paired = kind.startswith("b") and _has_two_biases(layer)
-    array = checkpoint.take(
-      key(kind, number, direction), (2, *shape) if paired else shape[::-1], key("W_ih"), key("W_hh")
-    )
+    is_bias, is_cudnn = kind.startswith("b"), cudnn[number, direction]
+    paired = is_bias and (is_cudnn or _has_two_biases(layer))
+    stored = ((2 * rows,) if is_cudnn else (2, rows)) if paired else shape[::-1]
+    array = checkpoint.take(key(kind, number, direction), stored, key("W_ih"), key("W_hh"))
     if paired:
-      array = array[int(kind == "b_hh")]
+      array = array.reshape(2, rows)[int(kind == "b_hh")]
     elif kind == "b_hh":
       return np.zeros_like(array)
-    return reordered(array.T, GATES[layers_type])
+    elif is_cudnn:  # Each gate's block of columns holds our block's numbers, in our order.
+      array = np.concatenate([x.reshape(units, -1) for x in np.hsplit(array, len(gates))]).T
+    return reordered(array.T, gates)
 
-  return flat.gather(layer, read)
+  loaded = flat.gather(layer, read)
+  for network, own in zip(networks, stems, strict=True):
+    checkpoint.refuse_unused(network[0]["network"], OWN, _STATE)
+    for stem in own:
+      checkpoint.refuse_unused(stem, but=_STATE)
+  return loaded
+
+
+def from_keras(
+  source: Source | Sequence[Any],
+  prefix: Prefix = None,
+  *,
+  ignore: str | Sequence[str] = (),
+  **options: Any,
+) -> flat.Loaded:
+  """Reads Keras's ``LSTM``, ``GRU`` or ``SimpleRNN``, bidirectional or not, or an ``RNN`` of cells.
+
+  A whole model's file gives the activations, the direction, and which layers form a stack. Weights
+  alone are taken to have Keras's defaults. ``go_backwards`` becomes ``reverse=True``, whose outputs
+  are Keras's flipped in time. Keras 2's ``CuDNNLSTM`` and ``CuDNNGRU`` are read too.
+
+  Args:
+    source: the path of a ``.keras``, ``.weights.h5`` or ``.h5`` file; a mapping or file as in
+      :func:`from_torch`, such as ``{w.path: w for w in model.weights}``; or the list from the
+      recurrent layers' ``get_weights()``.
+    prefix: picks a layer by its name, as in :func:`from_torch`. A list stacks several.
+    ignore: as in :func:`from_torch`.
+    **options: as in :func:`from_torch`. They must agree with the file.
+
+  Returns:
+    The layer and its flat weights, as from :func:`from_torch`.
+
+  Examples:
+    >>> layer, weights = rnn.from_keras([jnp.ones((2, 9)), jnp.ones((3, 9)), jnp.ones(9)])
+    >>> layer == rnn.GRU(2, 3, reset_after=False), weights.shape
+    (True, (63,))
+  """
+  if isinstance(source, (list, tuple)):
+    return _from_list(source, prefix, ignore, options)
+  contents, pattern = keras_model.contents(flattened(opened(source, "from_keras")))
+  return _read(Checkpoint(contents, ignore), pattern, prefix, options)
 
 
 def _has_two_biases(layer: Layers) -> bool:
   return getattr(layer, "reset_after", False)
 
 
-def to_keras(layer: Layers, weights: Any, prefix: str = "") -> dict[str, np.ndarray]:
-  """Keras's arrays for a layer's flat weights, in the order that `set_weights` takes them.
+def to_keras(layer: Layers, weights: Any, prefix: str = "") -> dict[str, flat.HostArray]:
+  """Lays out weights for Keras. Where Keras has one bias, that is the sum of our two.
 
-  Where Keras has one bias, that is the sum of our two.
+  Args:
+    layer, weights, prefix: as in :func:`to_torch`.
 
-  >>> {key: x.shape for key, x in rnn.to_keras(rnn.LSTM(2, 3), jnp.ones(84)).items()}
-  {'kernel': (2, 12), 'recurrent_kernel': (3, 12), 'bias': (12,)}
+  Returns:
+    NumPy arrays by name, in the order that ``set_weights`` takes them.
+
+  Examples:
+    >>> {key: x.shape for key, x in rnn.to_keras(rnn.LSTM(2, 3), jnp.ones(84)).items()}
+    {'kernel': (2, 12), 'recurrent_kernel': (3, 12), 'bias': (12,)}
   """
   stored = {}
   for number, directions in enumerate(flat.scatter(layer, weights, "Keras", proj_size=0)):
-    for side, arrays in zip(_SIDES, directions, strict=False):
-      stem = prefix + STACKED.format(number) * (layer.num_layers > 1)
-      stem += f"{side}layer/" * layer.bidirectional
+    for side, arrays in zip(SIDES, directions, strict=False):
+      stem = prefix + _stem(number, layer.num_layers, side * layer.bidirectional)
       ordered = {kind: reordered(x, GATES[type(layer)]) for kind, x in arrays.items()}
       for kind in ("W_ih", "W_hh"):
         stored[stem + _NAMES[kind]] = np.ascontiguousarray(ordered[kind].T)
       if layer.bias:
         first, second = ordered["b_ih"], ordered["b_hh"]
-        total = np.where(second == 0, first, first + second)  # Adding 0 would lose the sign of -0.
-        stored[stem + "bias"] = np.stack([first, second]) if _has_two_biases(layer) else total
+        paired = _has_two_biases(layer)
+        stored[stem + "bias"] = np.stack([first, second]) if paired else flat.total(first, second)
   return stored

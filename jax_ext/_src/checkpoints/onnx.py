@@ -1,11 +1,21 @@
 """The inputs W, R and B of ONNX's recurrent operators: directions stacked, and gates reordered."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_ext._src.checkpoints import flat
-from jax_ext._src.checkpoints.source import STACKED, Checkpoint, Prefix, Source
+from jax_ext._src.checkpoints import flat, onnx_graph
+from jax_ext._src.checkpoints.fields import Fields, Recorded
+from jax_ext._src.checkpoints.source import (
+  STACKED,
+  Checkpoint,
+  Contents,
+  Prefix,
+  Source,
+  flattened,
+  opened,
+)
 from jax_ext._src.recurrent import layers
 from jax_ext._src.recurrent.layers import Layers
 from jax_ext._src.recurrent.layout import reordered
@@ -14,23 +24,71 @@ from jax_ext._src.recurrent.layout import reordered
 _GATES = {layers.LSTM: (0, 3, 1, 2), layers.GRU: (1, 0, 2), layers.Elman: (0,)}
 _NAMES = {"W_ih": "W", "W_hh": "R", "b_ih": "B", "b_hh": "B"}
 _KEY = r"(?P<network>(.*[./_])?)(?P<name>[WRB])"
+_OPERATORS = {"LSTM": layers.LSTM, "GRU": layers.GRU, "RNN": layers.Elman}
+_ACTIVATIONS = {"LSTM": [["sigmoid", "tanh", "tanh"]], "GRU": [["sigmoid", "tanh"]]}
+_ARGUMENTS = r"^(X|sequence_lens|initial_[hc])$"  # Of a call, where a mapping is a node's feed.
+# Our layers are batch first whatever the layout. None of our activations has an alpha or a beta.
+_HARMLESS = r"layout|activation_(alpha|beta)|output_sequence"
+
+
+def _use_attributes(recorded: Recorded, fields: Fields) -> None:
+  operator, origin = recorded.pop("op_type"), recorded.origin
+  way = recorded.require("direction", "forward", "reverse", "bidirectional")
+  both = way == "bidirectional"
+  fields.set(origin, type=_OPERATORS[operator])
+  if way:
+    fields.set(origin, reverse=way == "reverse", bidirectional=both)
+  if "hidden_size" in recorded:
+    fields.set(origin, hidden_size=recorded.pop("hidden_size"))
+  if operator == "GRU":
+    fields.set(origin, reset_after=bool(recorded.pop("linear_before_reset", 0)))
+  choices = _ACTIVATIONS.get(operator, [["tanh"], ["relu"]])
+  # One direction may list them twice, as the default of ONNX's RNN does.
+  choices = [each * count for each in choices for count in (1, 2)[both:]]
+  if "activations" in recorded:
+    recorded["activations"] = [each.lower() for each in recorded["activations"] or choices[0]]
+    fields.set(origin, nonlinearity=recorded.require("activations", *choices)[-1])
+  recorded.require("input_forget", 0)
+  recorded.refuse_unused(_HARMLESS)
 
 
 def from_onnx(
-  source: Source, prefix: Prefix = None, *, linear_before_reset: int | None = None, **options: Any
+  source: Source | onnx_graph.Model,
+  prefix: Prefix = None,
+  *,
+  linear_before_reset: int | None = None,
+  ignore: str | Sequence[str] = (),
+  **options: Any,
 ) -> flat.Loaded:
-  """Reads the inputs of an ONNX `LSTM`, `GRU` or `RNN` node.
+  """Reads an ONNX ``LSTM``, ``GRU`` or ``RNN`` node, or a chain of them as a stack.
 
-  `source` is as in `from_torch`, with keys that end in `W`, `R` and `B`. To stack nodes, list them
-  in `prefix`. A GRU needs its node's `linear_before_reset`, which its weights do not show: that is
-  0 if the node leaves it out, and 1 in PyTorch's exports. Peepholes are refused.
+  A model gives its nodes' attributes too. Peepholes, clipping, other activations and a stored
+  initial state raise ``ValueError``. The layer is batch first, whatever the node's ``layout``.
 
-  >>> layer, weights = rnn.from_onnx({"W": jnp.ones((2, 12, 5)), "R": jnp.ones((2, 12, 3))})
-  >>> layer == rnn.LSTM(5, 3, bidirectional=True, bias=False), weights.shape
-  (True, (192,))
+  Args:
+    source: the path of an ``.onnx`` file, or a ``ModelProto``; or a mapping or file as in
+      :func:`from_torch`, with keys that end in ``W``, ``R`` and ``B``.
+    prefix: picks nodes by their names, as in :func:`from_torch`. A list stacks several.
+    linear_before_reset: the node's attribute, which a GRU needs if ``source`` is not a model. It
+      is 0 if the node leaves it out, and 1 in PyTorch's exports.
+    ignore: as in :func:`from_torch`.
+    **options: as in :func:`from_torch`. They must agree with the model.
+
+  Returns:
+    The layer and its flat weights, as from :func:`from_torch`.
+
+  Examples:
+    >>> layer, weights = rnn.from_onnx({"W": jnp.ones((2, 12, 5)), "R": jnp.ones((2, 12, 3))})
+    >>> layer == rnn.LSTM(5, 3, bidirectional=True, bias=False), weights.shape
+    (True, (192,))
   """
-  checkpoint = Checkpoint(source)
+  stored = opened(source, "from_onnx")
+  is_model = hasattr(stored, "opset_import")
+  contents = onnx_graph.contents(stored) if is_model else Contents(flattened(stored))
+  checkpoint, fields = Checkpoint(contents, ignore), Fields(options)
   stems = [network[0]["network"] for network in checkpoint.networks(_KEY, "R", prefix)]
+  for stem in stems if is_model else ():
+    _use_attributes(Recorded(stem, checkpoint.settings(stem)), fields)
   first = stems[0] + "R"
   directions, rows, units = checkpoint.shape(first, 3)
   if directions not in (1, 2):
@@ -38,17 +96,20 @@ def from_onnx(
   for key in (stem + "P" for stem in stems):
     if key in checkpoint and checkpoint.take(key, (directions, 3 * units), first).any():
       raise ValueError(f"{key!r}: expected zeros, because rnn.LSTM has no peepholes, got others")
-  layers_type = flat.layers_type(first, rows, units)
-  if layers_type is layers.GRU:
+  if rows == 3 * units and not (is_model and linear_before_reset is None):
     if linear_before_reset not in (0, 1):
       raise ValueError(
         f"linear_before_reset: expected the GRU node's 0 or 1, got {linear_before_reset}"
       )
-    options["reset_after"] = bool(linear_before_reset)
-  inputs = checkpoint.shape(stems[0] + "W", 3)[2]
-  bias = any(stem + "B" in checkpoint for stem in stems)
-  layer = layers_type(
-    inputs, units, len(stems), bidirectional=directions == 2, bias=bias, **options
+    fields.set("`linear_before_reset`", reset_after=bool(linear_before_reset))
+  layer = fields.layer(
+    first,
+    rows,
+    input_size=checkpoint.shape(stems[0] + "W", 3)[2],
+    hidden_size=units,
+    num_layers=len(stems),
+    bidirectional=directions == 2,
+    bias=any(stem + "B" in checkpoint for stem in stems),
   )
 
   def read(kind: str, number: int, direction: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -56,18 +117,31 @@ def from_onnx(
     stored = (directions, 2 * rows) if is_bias else (directions, *shape)
     array = checkpoint.take(stems[number] + _NAMES[kind], stored, first, stems[0] + "W")[direction]
     array = np.split(array, 2)[kind == "b_hh"] if is_bias else array
-    return reordered(array, np.argsort(_GATES[layers_type]).tolist())
+    return reordered(array, np.argsort(_GATES[type(layer)]).tolist())
 
-  return flat.gather(layer, read)
+  loaded = flat.gather(layer, read)
+  # A graph's tensors are named freely. Outside a module, only a shape shows one to be the node's.
+  biases_and_peepholes = (directions, 2 * rows), (directions, 3 * units)
+  for stem in stems if not is_model else ():
+    shapes = () if stem.endswith((".", "/")) else biases_and_peepholes
+    checkpoint.refuse_unused(stem, but=_ARGUMENTS, shapes=shapes)
+  return loaded
 
 
-def to_onnx(layer: Layers, weights: Any, prefix: str = "") -> dict[str, np.ndarray]:
-  """ONNX's W, R and B for a layer's flat weights. A stack needs a node for each of its layers.
+def to_onnx(layer: Layers, weights: Any, prefix: str = "") -> dict[str, flat.HostArray]:
+  """Lays out weights for ONNX. A stack needs a node for each of its layers.
 
-  >>> {key: x.shape for key, x in rnn.to_onnx(rnn.LSTM(2, 3), jnp.ones(84)).items()}
-  {'W': (1, 12, 2), 'R': (1, 12, 3), 'B': (1, 24)}
+  Args:
+    layer, weights, prefix: as in :func:`to_torch`.
+
+  Returns:
+    Each node's ``W``, ``R`` and ``B`` by name, as NumPy arrays.
+
+  Examples:
+    >>> {key: x.shape for key, x in rnn.to_onnx(rnn.LSTM(2, 3), jnp.ones(84)).items()}
+    {'W': (1, 12, 2), 'R': (1, 12, 3), 'B': (1, 24)}
   """
-  stored: dict[str, np.ndarray] = {}
+  stored: dict[str, flat.HostArray] = {}
   for number, directions in enumerate(flat.scatter(layer, weights, "ONNX", proj_size=0)):
     stem = prefix + STACKED.format(number) * (layer.num_layers > 1)
     stacked = {

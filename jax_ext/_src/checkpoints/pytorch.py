@@ -1,11 +1,14 @@
 """PyTorch's state dicts. Their matrices and gates are laid out as ours are."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_ext._src.checkpoints import flat
-from jax_ext._src.checkpoints.source import Checkpoint, Prefix, Source
+from jax_ext._src.checkpoints.fields import Fields
+from jax_ext._src.checkpoints.source import Checkpoint, Contents, Prefix, Source, flattened, opened
 from jax_ext._src.recurrent.layers import Layers
 
 _NAMES = {
@@ -16,36 +19,103 @@ _NAMES = {
   "W_hr": "weight_hr",
 }
 _KEY = (
-  rf"(?P<network>.*)(?P<name>{'|'.join(_NAMES.values())})(_l(?P<layer>\d+)(?P<back>_reverse)?)?"
+  rf"(?P<network>.*?)(parametrizations\.)?(?P<name>{'|'.join(_NAMES.values())})"
+  r"(_l(?P<layer>\d+)(?P<back>_reverse)?)?((_raw|_orig|_mask|_g|_v)*|\.original\d*)"
 )
 
 
-def _suffix(layer: int, direction: int) -> str:
-  return f"_l{layer}" + "_reverse" * direction
+def _name(kind: str, layer: int | None, direction: int) -> str:
+  return _NAMES[kind] + ("" if layer is None else f"_l{layer}") + "_reverse" * direction
 
 
-def from_torch(source: Source, prefix: Prefix = None, **options: Any) -> flat.Loaded:
-  """Reads the weights of PyTorch's `LSTM`, `GRU` or `RNN`, or of one of its cells.
+def _unwrapped(values: dict[str, Any]) -> dict[str, Any]:
+  """fastai's weight dropout keeps a raw matrix in its wrapper, and the rest in `module`."""
+  moved = {}
+  for key, value in values.items():
+    if raw := re.fullmatch(r"(.*?)(weight_\w+_raw)", key):
+      wrapped = raw[1] + "module."
+      if any(wrapped + name in values for name in ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0")):
+        key = key if wrapped + raw[2] in values else wrapped + raw[2]
+    moved[key] = value
+  return moved
+
+
+def _weight_norm(checkpoint: Checkpoint, gain: str, direction: str) -> np.ndarray:
+  g, v = checkpoint.array(gain), checkpoint.array(direction)
+  # The norm is over all axes or all but one, and the gain's shape shows which.
+  shapes = [tuple(n if i == kept else 1 for i, n in enumerate(v.shape)) for kept in range(v.ndim)]
+  if g.shape not in [(), *shapes]:
+    raise ValueError(
+      f"{gain!r}: expected a weight norm's gain for {direction!r}, of shape {shapes[:1]}, "
+      f"got {g.shape}"
+    )
+  axes = tuple(axis for axis in range(v.ndim) if not g.shape or g.shape[axis] == 1)
+  wide = v.astype(np.float64)
+  return (g.astype(np.float64) * wide / np.sqrt((wide**2).sum(axes, keepdims=True))).astype(v.dtype)
+
+
+def _plain(checkpoint: Checkpoint, start: str, name: str) -> str:
+  """The key of a parameter, after undoing any weight dropout, pruning or weight norm."""
+  key, parametrized = start + name, f"{start}parametrizations.{name}.original"
+
+  def has(*endings: str) -> bool:
+    return all(checkpoint.starting(key + each) for each in endings)
+
+  def part(ending: str) -> str:
+    return _plain(checkpoint, start, name + ending)
+
+  if has("_raw"):
+    checkpoint.put(key, checkpoint.array(part("_raw")))
+  elif has("_orig", "_mask"):
+    whole, mask = checkpoint.array(part("_orig")), checkpoint.array(key + "_mask", integers=True)
+    if mask.shape != whole.shape:
+      raise ValueError(f"'{key}_mask': expected shape {whole.shape}, got {mask.shape}")
+    checkpoint.put(key, whole * mask.astype(whole.dtype))
+  elif has("_g", "_v"):
+    checkpoint.put(key, _weight_norm(checkpoint, part("_g"), part("_v")))
+  elif parametrized + "1" in checkpoint:
+    checkpoint.put(key, _weight_norm(checkpoint, parametrized + "0", parametrized + "1"))
+  elif key not in checkpoint:
+    others = checkpoint.starting(f"{start}parametrizations.{name}.")
+    if others := others + [
+      k for k in checkpoint.starting(key + "_") if "_reverse" not in k[len(key) :]
+    ]:
+      raise ValueError(
+        f"source: expected the key {key!r}, or what weight dropout, pruning or weight norm makes "
+        f"of it, got {sorted(others)}"
+      )
+  return key
+
+
+def from_torch(
+  source: Source, prefix: Prefix = None, *, ignore: str | Sequence[str] = (), **options: Any
+) -> flat.Loaded:
+  """Reads the weights of PyTorch's ``LSTM``, ``GRU`` or ``RNN``, or of one of its cells.
 
   The cell, the sizes, the layers, the directions, a projection and missing biases are inferred.
+  Weight dropout, pruning and weight norm are folded into the weights. Any other array in the
+  network's module raises ``ValueError``.
 
   Args:
     source: a mapping of arrays or tensors, which may be nested and hold other keys too, or the path
-      of a `.npz` or `.safetensors` file.
+      of a ``.pt``, ``.pth``, ``.ckpt``, ``.bin``, ``.npz`` or ``.safetensors`` file, or of shards'
+      index or folder. No code in a file is run.
     prefix: picks one network where there are several, by any run of whole parts of its keys, such
-      as `"encoder"`. A list of them stacks those networks, the first nearest the input.
-    **options: fields of the layer that weights do not show, such as `nonlinearity="relu"`.
+      as ``"encoder"``. A list of them stacks those networks, the first nearest the input.
+    ignore: keys, matched as ``prefix`` is, and recorded settings that the caller sees to.
+    **options: fields of the layer that weights do not show, such as ``nonlinearity="relu"``.
 
   Returns:
-    An `LSTM`, `GRU` or `Elman`, and its flat weights as a NumPy array of the stored type.
+    An :class:`LSTM`, :class:`GRU` or :class:`Elman`, and its flat weights as a NumPy array of the
+    stored type.
 
-  Example:
+  Examples:
     >>> state = {"rnn.weight_ih": jnp.ones((12, 2)), "rnn.weight_hh": jnp.ones((12, 3))}
     >>> layer, weights = rnn.from_torch(state)
     >>> layer == rnn.LSTM(2, 3, bias=False), weights.shape
     (True, (60,))
   """
-  checkpoint = Checkpoint(source)
+  checkpoint = Checkpoint(Contents(_unwrapped(flattened(opened(source, "from_torch")))), ignore)
   networks = checkpoint.networks(_KEY, "(weight|bias)_(ih|hh)", prefix)
   stored: list[tuple[str, int | None]] = []  # Each layer's prefix and number. A cell has no number.
   for network in networks:
@@ -58,42 +128,53 @@ def from_torch(source: Source, prefix: Prefix = None, **options: Any) -> flat.Lo
 
   def key(kind: str, layer: int = 0, direction: int = 0) -> str:
     start, number = stored[layer]
-    return (
-      start
-      + _NAMES[kind]
-      + ("_reverse" * direction if number is None else _suffix(number, direction))
-    )
+    return _plain(checkpoint, start, _name(kind, number, direction))
 
   keys = [each for network in networks for each in network]
   names = {each["name"] for each in keys}
+  fields, sized_by = Fields(options), (key("W_ih"), key("W_hh"))
   rows, units = checkpoint.shape(key("W_hh"), 2)
   if _NAMES["W_hr"] in names:
-    options["proj_size"], units = checkpoint.shape(key("W_hr"), 2)
-    checkpoint.take(key("W_hh"), (4 * units, options["proj_size"]), key("W_hr"))
-  layer = flat.layers_type(key("W_hh"), rows, units)(
-    checkpoint.shape(key("W_ih"), 2)[1],
-    units,
-    len(stored),
+    width, units = checkpoint.shape(key("W_hr"), 2)
+    checkpoint.take(key("W_hh"), (4 * units, width), key("W_hr"))
+    fields.set(repr(key("W_hr")), proj_size=width)
+  layer = fields.layer(
+    key("W_hh"),
+    rows,
+    input_size=checkpoint.shape(key("W_ih"), 2)[1],
+    hidden_size=units,
+    num_layers=len(stored),
     bidirectional=any(each["back"] for each in keys),
     bias=any(name.startswith("bias") for name in names),
-    **options,
   )
-  return flat.gather(
-    layer, lambda kind, *at: checkpoint.take(key(kind, *at[:2]), at[2], key("W_ih"), key("W_hh"))
+  loaded = flat.gather(
+    layer, lambda kind, *at: checkpoint.take(key(kind, *at[:2]), at[2], *sized_by)
   )
+  for start, number in stored:  # A cell's state dict is its own even at the top.
+    checkpoint.refuse_unused(start, "" if number is None and not start else None)
+  return loaded
 
 
-def to_torch(layer: Layers, weights: Any, prefix: str = "") -> dict[str, np.ndarray]:
-  """The state dict of PyTorch's `LSTM`, `GRU` or `RNN` for a layer's flat weights, in NumPy arrays.
+def to_torch(layer: Layers, weights: Any, prefix: str = "") -> dict[str, flat.HostArray]:
+  """Lays out weights for PyTorch's ``LSTM``, ``GRU`` or ``RNN``.
 
-  >>> layer = rnn.GRU(2, 3, bias=False)
-  >>> {key: x.shape for key, x in rnn.to_torch(layer, jnp.ones(45), "rnn.").items()}
-  {'rnn.weight_ih_l0': (9, 2), 'rnn.weight_hh_l0': (9, 3)}
+  Args:
+    layer: an :class:`LSTM`, :class:`GRU` or :class:`Elman`.
+    weights: its weights, flat or by name.
+    prefix: put before each key.
+
+  Returns:
+    A state dict of NumPy arrays.
+
+  Examples:
+    >>> layer = rnn.GRU(2, 3, bias=False)
+    >>> {key: x.shape for key, x in rnn.to_torch(layer, jnp.ones(45), "rnn.").items()}
+    {'rnn.weight_ih_l0': (9, 2), 'rnn.weight_hh_l0': (9, 3)}
   """
   return {
-    prefix + name + _suffix(number, direction): arrays[kind]
+    prefix + _name(kind, number, direction): arrays[kind]
     for number, directions in enumerate(flat.scatter(layer, weights, "PyTorch", reset_after=True))
     for direction, arrays in enumerate(directions)
-    for kind, name in _NAMES.items()
+    for kind in _NAMES
     if kind in arrays
   }

@@ -1,5 +1,6 @@
 """A checkpoint as people have it: finds one network's keys among others, and reads their arrays."""
 
+import dataclasses
 import os
 import pathlib
 import re
@@ -9,42 +10,68 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext._src.checkpoints import files
+
 Source = Mapping[str, Any] | str | os.PathLike[str]
 Prefix = str | Sequence[str] | None
 Network = list[re.Match[str]]  # Its keys, taken apart.
 
 STACKED = "layer_{}/"  # How formats with no stacks of their own name the layers of ours.
+SIDES = "forward_", "backward_"
+OWN = r"^[^./]*$"  # A key that is not in a module further down.
+# Where a network has no module of its own, a whole model's keys lie beside it. These are its own.
+_LOOSE = OWN + r"|(?i:norm|(\b|_)[lb]n(\b|[_\d]))|(weight|bias)_(ih|hh|hr)"
 _MOST_KEYS_SHOWN = 12
 
 
-def _load(path: pathlib.Path) -> Mapping[str, Any]:
-  if path.suffix == ".npz":
-    with np.load(path) as archive:
-      return dict(archive)
-  if path.suffix != ".safetensors":
-    raise ValueError(f"source: expected a mapping, or a .npz or .safetensors file, got '{path}'")
-  try:
-    import safetensors.numpy
-  except ImportError as error:
-    raise ImportError(f"Reading '{path}' needs `pip install safetensors`.") from error
-  return safetensors.numpy.load_file(path)
+@dataclasses.dataclass
+class Contents:
+  """Arrays by key, and what a file records of its layers, each known by the start of its keys."""
+
+  values: Mapping[str, Any]
+  settings: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+  follows: dict[str, str] = dataclasses.field(default_factory=dict)  # Whose outputs it takes.
 
 
-def _flattened(mapping: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+def opened(source: Any, converter: str) -> Any:
+  is_path = isinstance(source, (str, os.PathLike))
+  return files.read(pathlib.Path(source), converter) if is_path else source
+
+
+def flattened(source: Any) -> dict[str, Any]:
+  if not isinstance(source, Mapping):
+    raise TypeError(
+      f"source: expected a mapping of arrays, or the path of one, got {type(source).__name__}"
+    )
+  return dict(_leaves(source))
+
+
+def _leaves(mapping: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
   for key, value in mapping.items():
     if isinstance(value, Mapping):
-      yield from _flattened(value, f"{path}{key}.")
+      yield from _leaves(value, f"{path}{key}.")
     else:
       yield f"{path}{key}", value
 
 
-def _on_host(value: Any) -> np.ndarray:
-  if hasattr(value, "detach"):  # PyTorch's, which NumPy cannot read in bfloat16.
+def on_host(value: Any) -> np.ndarray:
+  """As stored, but for float8, in which no layer computes."""
+  if hasattr(value, "detach"):  # PyTorch's, which NumPy cannot read in bfloat16 or float8.
     value = value.detach().cpu()
     if str(value.dtype).endswith("bfloat16"):
       return np.asarray(value.float()).astype(jnp.bfloat16)
+    value = value.float() if "float8" in str(value.dtype) else value
   array = np.asarray(value)
-  return array.view(jnp.bfloat16) if array.dtype == "V2" else array  # As .npz files store it.
+  if array.dtype.name.startswith("float8"):
+    return array.astype(np.float32)
+  return array.view(jnp.bfloat16) if array.dtype == "V2" else array  # As NumPy and HDF5 store it.
+
+
+def _could_be_weights(value: Any) -> bool:
+  """Unlike the names, counters and options that are saved beside them."""
+  if isinstance(value, (list, tuple)):
+    return bool(value) and (isinstance(value[0], float) or _could_be_weights(value[0]))
+  return bool(getattr(value, "shape", ())) or "float" in str(getattr(value, "dtype", ""))
 
 
 def _path(name: str) -> str:
@@ -56,22 +83,43 @@ def _stack_of(path: str) -> str:
   return re.sub(f"/{STACKED.format('[0-9]+')}$", "/*", path)
 
 
-def _listed(keys: Iterable[str]) -> str:
+def listed(keys: Iterable[str]) -> str:
   names = [repr(key) for key in sorted(keys)]
   more = len(names) - _MOST_KEYS_SHOWN
   return ", ".join(names[:_MOST_KEYS_SHOWN]) + f" and {more} more" * (more > 0) or "no keys"
 
 
+def _names(argument: str, value: Any) -> Sequence[str]:
+  names = [value] if isinstance(value, str) else value
+  if not isinstance(names, Sequence) or not all(isinstance(each, str) for each in names):
+    raise TypeError(f"{argument}: expected a string or a list of them, got {value!r}")
+  return names
+
+
 class Checkpoint:
-  def __init__(self, source: Source) -> None:
-    if isinstance(source, (str, os.PathLike)):
-      source = _load(pathlib.Path(source))
-    if not isinstance(source, Mapping):
-      raise TypeError(f"source: expected a mapping or a path, got {type(source).__name__}")
-    self._values = dict(_flattened(source))
+  """Remembers which keys were read, so that a network's others can be refused."""
+
+  def __init__(self, contents: Contents, ignore: str | Sequence[str] = ()) -> None:
+    ignored = [_path(each) for each in _names("ignore", ignore)]
+
+    def kept(named: Mapping[str, Any]) -> dict[str, Any]:
+      return {k: x for k, x in named.items() if not any(each in _path(k) for each in ignored)}
+
+    self._values = kept(contents.values)
+    self._settings = {stem: kept(each) for stem, each in contents.settings.items()}
+    self._follows = {_path(after): _path(before) for after, before in contents.follows.items()}
+    self._used: set[str] = set()
+    self._found: list[Network] = []
+    self._is_stack = False
 
   def __contains__(self, key: str) -> bool:
     return key in self._values
+
+  def starting(self, start: str) -> list[str]:
+    return [key for key in self._values if key.startswith(start)]
+
+  def settings(self, stem: str) -> dict[str, Any]:
+    return dict(self._settings.get(stem, {}))
 
   def networks(self, pattern: str, mark: str, prefix: Prefix) -> list[Network]:
     """The one that `prefix` picks, or several to stack.
@@ -88,42 +136,94 @@ class Checkpoint:
       if any(re.fullmatch(mark, key["name"]) for key in keys)
     }
     if not (found := {path: keys for path, keys in layers.items() if _stack_of(path) in marked}):
-      raise ValueError(f"source: expected keys that match {mark!r}, got {_listed(self._values)}")
-    if prefix is None or isinstance(prefix, str):
-      return _pick(found, prefix)
-    if not prefix or not all(isinstance(each, str) for each in prefix):
-      raise TypeError(f"prefix: expected a string, a list of them or None, got {prefix!r}")
-    return [network for each in prefix for network in _pick(found, each)]
+      raise ValueError(f"source: expected keys that match {mark!r}, got {listed(self._values)}")
+    self._found = list(found.values())
+    prefixes = [None] if prefix is None else _names("prefix", prefix)
+    if not prefixes:
+      raise TypeError(f"prefix: expected at least one string, or None, got {prefix!r}")
+    picked = [network for each in prefixes for network in _pick(found, each, self._follows)]
+    self._is_stack = len(picked) > 1
+    return picked
 
   def shape(self, key: str, rank: int) -> tuple[int, ...]:
-    shape = self._array(key).shape
+    shape = self.array(key).shape
     if len(shape) != rank:
       raise ValueError(f"{key!r}: expected an array of rank {rank}, got shape {shape}")
     return shape
 
   def take(self, key: str, shape: tuple[int, ...], *sized_by: str) -> np.ndarray:
-    array = self._array(key)
+    array = self.array(key)
     if array.shape != shape:
       raise ValueError(
-        f"{key!r}: expected shape {shape}, to suit {_listed(sized_by)}, got {array.shape}"
+        f"{key!r}: expected shape {shape}, to suit {listed(sized_by)}, got {array.shape}"
+        + ". Layers of different kinds or sizes are read one by one, with `prefix`" * self._is_stack
       )
     return array
 
-  def rank(self, key: str) -> int:
-    return self._array(key).ndim
-
-  def _array(self, key: str) -> np.ndarray:
+  def array(self, key: str, integers: bool = False) -> np.ndarray:
     if key not in self._values:
-      start = re.sub(r"[^./]*$", "", key)
-      others = [each for each in self._values if each.startswith(start)] or self._values
-      raise ValueError(f"source: expected the key {key!r}, got {_listed(others)}")
-    array = _on_host(self._values[key])
-    if not jnp.issubdtype(array.dtype, jnp.floating):
+      others = self.starting(key) or self.starting(re.sub(r"[^./]*$", "", key)) or self._values
+      raise ValueError(f"source: expected the key {key!r}, got {listed(others)}")
+    self._used.add(key)
+    try:
+      array = on_host(self._values[key])
+    except (TypeError, RuntimeError) as error:  # Such as a sparse, quantized or meta tensor.
+      raise ValueError(f"{key!r}: expected a dense array of numbers, got {error!r}") from error
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or integers and array.dtype.kind in "biu"):
       raise ValueError(f"{key!r}: expected floating-point numbers, got {array.dtype}")
     return array
 
+  def put(self, key: str, array: np.ndarray) -> None:
+    """Stores what was worked out from other keys, in place of any stale copy."""
+    self._values[key] = array
+    self._used.add(key)
 
-def _pick(found: dict[str, Network], prefix: str | None) -> list[Network]:
+  def refuse_unused(
+    self, stem: str, belongs: str | None = None, but: str = "(?!)", shapes: Sequence[Any] = ()
+  ) -> None:
+    """Call it last. The patterns are sought in what follows `stem`, in each key that has it.
+
+    With `shapes`, only arrays of those shapes count.
+    """
+    loose = not stem.endswith((".", "/"))
+    others = {key.string for network in self._found for key in network if key["network"] != stem}
+    unused = [
+      key
+      for key in self.starting(stem)
+      if key not in self._used and _could_be_weights(self._values[key])
+      if re.search(_LOOSE * loose if belongs is None else belongs, key[len(stem) :])
+      if not re.search(but, key[len(stem) :]) and not (loose and key in others)
+      if not shapes or getattr(self._values[key], "shape", None) in shapes
+    ]
+    if unused:
+      raise ValueError(
+        f"source: expected only the weights of a plain LSTM, GRU or Elman layer, got "
+        f"{listed(unused)} too. If the layer computes the same without them, name them in `ignore`"
+      )
+
+
+def directions_of(networks: Sequence[Network]) -> list[list[str]]:
+  """The start of each direction's keys, in each layer. The pattern has a `stem` and a `side`."""
+  stems = [_stems(network) for network in networks]
+  if len({len(each) for each in stems}) > 1:
+    keys = [network[0].string for network in networks]
+    raise ValueError(f"prefix: expected layers that are all bidirectional or none, got {keys}")
+  return stems
+
+
+def _stems(network: Network) -> list[str]:
+  stems = {key["side"]: key["stem"] for key in network}
+  if len(stems) < len({key["stem"] for key in network}) or (None in stems and len(stems) > 1):
+    keys = sorted(key.string for key in network)
+    raise ValueError(f"source: expected one layer or a bidirectional pair, got {keys}")
+  if None in stems:
+    return [stems[None]]
+  other = network[0]
+  renamed = other["stem"][: other.start("side")], other["stem"][other.end("side") :]
+  return [stems.get(side, side.join(renamed)) for side in SIDES]
+
+
+def _pick(found: dict[str, Network], prefix: str | None, follows: dict[str, str]) -> list[Network]:
   wanted = _path(prefix or "")
   if prefix is not None and wanted in found:
     return [found[wanted]]
@@ -135,7 +235,13 @@ def _pick(found: dict[str, Network], prefix: str | None) -> list[Network]:
     stack = [parent + STACKED.format(layer) for layer in range(len(paths))]
     if set(stack) == set(paths):
       return [found[path] for path in stack]
-  keys = _listed(max(match.string for match in found[path]) for path in paths or found)
+    after = {follows.get(path): path for path in paths}
+    chain = [path for path in paths if follows.get(path) not in paths][:1]
+    while chain and chain[-1] in after:
+      chain.append(after[chain[-1]])
+    if len(chain) == len(paths):
+      return [found[path] for path in chain]
+  keys = listed(max(match.string for match in found[path]) for path in paths or found)
   raise ValueError(
     f"prefix: expected one that picks one recurrent network, got {prefix!r}, which fits "
     f"{len(paths)}. There is a network at each of {keys}"

@@ -1,4 +1,4 @@
-"""Finds hand-written attention and unstable spellings in a traced program."""
+"""Finds unfused attention, recurrent scans and unstable spellings in a traced program."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,23 @@ _RESHAPING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "sq
 _RESHAPING |= {"stop_gradient", "transpose", "sharding_constraint", "pvary", "name"}
 # What may lie between attention's products and its softmax: scales, biases, masks, caps, dropout.
 _ADJUSTING = _RESHAPING | {"add", "sub", "mul", "div", "select_n", "tanh", "max", "min"}
+# What may lie between a recurrent cell's products and its gates.
+_GATHERING = _RESHAPING | {"add", "split", "slice"}
+
+# What to write instead, by the framework's file that made the attention or the cell.
+_ATTENTION_ADVICE = {
+  "flax/linen/attention.py": "attention_fn=jax_ext.flax.attention_fn",
+  "flax/nnx/nn/attention.py": "attention_fn=jax_ext.flax.attention_fn",
+  "keras/src/layers/attention/multi_head_attention.py": "jax_ext.patch()",
+  "keras/src/layers/attention/grouped_query_attention.py": "jax_ext.patch()",
+  "equinox/nn/_attention.py": "jax_ext.equinox.MultiheadAttention for eqx.nn.MultiheadAttention",
+}
+_RECURRENT_ADVICE = {
+  "flax/linen/recurrent.py": "jax_ext.flax.LinenRNN(cell) for linen.RNN or the scan",
+  "flax/nnx/nn/recurrent.py": "jax_ext.flax.NnxRNN(cell) for nnx.RNN or the scan",
+  "keras/src/backend/jax/rnn.py": "jax_ext.keras.{0} for keras.layers.{0}",
+  "equinox/nn/_rnn.py": "jax_ext.equinox.RNN(cell) for the scan",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,9 +139,63 @@ def _attention_weights(product: Node) -> Node | None:
   return None
 
 
+def _terms(value: Any, primitive: str) -> list[tuple[Any, Any]]:
+  """The two operands in both orders, if the value comes from that primitive."""
+  node = _made_by(value, primitive)
+  return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])] if node else []
+
+
+def _is_kept(value: Any) -> bool:
+  """Whether it is a scan's state or a weight that all steps share, perhaps masked or cut up."""
+  through = _RESHAPING | {"select_n", "mul", "slice", "split", "concatenate"}
+  return any(node.primitive == "scan" for node in _upstream(value, through))
+
+
+def _is_recurrent(value: Any) -> bool:
+  """Whether it is a sum that has a matrix product of a scan's state in it."""
+  products = (node for node in _upstream(value, _GATHERING) if node.primitive == "dot_general")
+  return any(not node.is_ours and all(map(_is_kept, node.inputs)) for node in products)
+
+
+def _argument(value: Any, function: str, primitive: str) -> Any:
+  if node := _is_result_of(value, function):
+    return node.result_of[1]
+  return node.inputs[0] if (node := _made_by(value, primitive)) else None
+
+
+def _is_gate(value: Any) -> bool:
+  wholes = _upstream(value, {"split", "slice"})  # One sigmoid may serve several gates.
+  return any(_is_recurrent(_argument(whole, "sigmoid", "logistic")) for whole in wholes)
+
+
+def _gated(value: Any) -> list[Any]:
+  """What a recurrent gate multiplies, if the value is such a product."""
+  return [x for gate, x in _terms(value, "mul") if _is_gate(gate)]
+
+
+def _cell(inside_tanh: Any) -> str | None:
+  """Each cell has a tanh that no other has: of its new memory, or of its reset state."""
+  for kept, written in _terms(inside_tanh, "add"):
+    candidates = (_argument(x, "tanh", "tanh") for x in _gated(written))
+    if any(map(_is_kept, _gated(kept))) and any(map(_is_recurrent, candidates)):
+      return "LSTM"
+  for node in _upstream(inside_tanh, _GATHERING):
+    before = node.inputs if node.primitive == "dot_general" else []
+    if any(map(_is_recurrent, _gated(node))) or any(_is_kept(x) for y in before for x in _gated(y)):
+      return "GRU"
+  return None
+
+
+def _in_its_framework(node: Node, advice: dict[str, str], otherwise: str) -> str:
+  return next((advice[file] for file in node.framework_files if file in advice), otherwise)
+
+
 def advise(nodes: Iterable[Node]) -> list[Advice]:
   found: dict[Any, Advice] = {}
-  for node in nodes:
+  for node in list(nodes):  # A node learns whose result it is after it has been yielded.
+    if node.repeats != 1 and (cell := _cell(_argument(node, "tanh", "tanh"))):
+      use = _in_its_framework(node, _RECURRENT_ADVICE, "rnn.{0}").format(cell)
+      found.setdefault((node.source, use), Advice(node.source, f"a scan over {cell} steps", use))
     if node.is_ours:
       continue
     if node.primitive in ("log", "log1p"):
@@ -134,8 +205,7 @@ def advise(nodes: Iterable[Node]) -> list[Advice]:
     elif node.primitive == "dot_general" and (weights := _attention_weights(node)):
       aval: Any = weights.equation.outvars[0].aval
       size = aval.size * aval.dtype.itemsize
-      advice = Advice(
-        weights.source, "softmax attention with a T×S array", "nn.dot_product_attention", size
-      )
+      use = _in_its_framework(weights, _ATTENTION_ADVICE, "nn.dot_product_attention")
+      advice = Advice(weights.source, "softmax attention with a T×S array", use, size)
       found.setdefault((weights.source, size), advice)
   return list(found.values())

@@ -8,85 +8,70 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
-from jax_ext._src import checks, fused
 from jax_ext._src.explain import advice, graph
 from jax_ext._src.explain.report import FusedCall, Report
-from jax_ext._src.operation import PLATFORMS, REFERENCE, choose_backend, default_platform
-
-_STAGES = {fused.forward_p: "forward", fused.backward_p: "backward", fused.tangent_p: "tangent"}
+from jax_ext._src.fused import primitives, target
+from jax_ext._src.fused.call import Call
+from jax_ext._src.fused.operation import REFERENCE
 
 
 def _describe(node: graph.Node, platform: str) -> FusedCall:
-  call: fused.Call = node.equation.params["call"]
-  operation, stage = call.operation, _STAGES[node.equation.primitive]
+  call: Call = primitives.for_platform(node.equation.params["call"], platform)
   types = call.named([atom.aval for atom in node.equation.invars])
   example, examples = call.example(types), math.prod(call.mapped_shape(types))
-  backend, declined = choose_backend(operation, example, platform), {}
-  for faster in operation.backends:
-    if faster is backend:
-      break
-    reason = faster.why_not(operation, example, platform) or faster.why_not_installed()
-    declined[faster.name] = reason or f"the call names {operation.implementation!r}"
-  shapes = {**types, **fused.result_shapes(node.equation.primitive, call, types)}
-  if backend and (reason := backend.why_not_this_pass(operation, shapes)):
-    declined[backend.name], backend = reason, None
-  if stage == "tangent":
-    backend, declined = (
-      None,
-      {each.name: "forward mode runs in plain JAX" for each in operation.backends[:1]},
-    )
-  backward = stage != "forward"
-  saved = {n: x for n, x in operation.kept(example).items() if n not in call.unused}
-  keeps = call.training and stage == "forward"
+  (backend, declined), problem, backward = call.select(types), call.problem, call.stage != "forward"
+  saved = [] if backward else [x for n, x in call.residuals(types).items() if n not in call.unused]
   return FusedCall(
-    operation=operation.kind,
-    stage=stage,
+    operation=call.operation.name,
+    stage=call.stage,
     name_stack=node.name_stack,
     source=node.source,
     shapes={name: types[name].str_short(short_dtypes=True) for name in call.operands},
     backend=backend.name if backend else REFERENCE,
-    declined=declined,
-    flops=examples * float(operation.flops(example, backward)),
-    scratch_bytes=backend.scratch_bytes(operation, example, backward)
+    declined=dict(call.declined) or declined,
+    flops=examples * float(problem.flops(example, backward)),
+    scratch_bytes=backend.scratch_bytes(problem, example, backward)
     if backend
-    else examples * operation.reference_bytes(example),
-    saved_bytes=keeps * examples * sum(x.size * x.dtype.itemsize for x in saved.values()),
+    else examples * problem.reference_bytes(example),
+    saved_bytes=sum(x.size * x.dtype.itemsize for x in saved),
     repeats=node.repeats,
   )
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Report:
-  """Traces `fn(*args)` and reports its fused calls, its primitives, and what could be better.
+  """Traces ``fn(*args)`` and reports its fused calls, its primitives, and what could be better.
 
   Args:
-    fn: any function that `jax.jit` could compile.
-    *args: pytrees of arrays or of `jax.ShapeDtypeStruct`s.
-    platform: "cpu", "cuda", "rocm" or "tpu", present or not. The default is JAX's.
+    fn: any function that :func:`jax.jit` could compile.
+    *args: pytrees of arrays or of :class:`jax.ShapeDtypeStruct`.
+    platform: ``"cpu"``, ``"cuda"``, ``"rocm"`` or ``"tpu"``, present or not; or a compute
+      capability, as in ``"cuda:8.0"``. The default is ``JAX_EXT_TARGET``, or else JAX's.
 
   Returns:
-    A report that prints as tables. It has `calls`, `primitives`, `primitives_by_source` and
-    `advice`.
+    A report that prints as tables. It has ``calls``, ``primitives``, ``primitives_by_source`` and
+    ``advice``.
 
-  Example:
-    >>> x = jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.float32)
+  Examples:
+    >>> x = jax.ShapeDtypeStruct((1, 16384, 8, 64), jnp.float32)
     >>> jax_ext.explain(nn.dot_product_attention, x, x, x, platform="rocm").calls[0].backend
     'blockwise'
     >>> jax_ext.explain(lambda x: jnp.log(nn.softmax(x)), x).advice[0].use
     'nn.log_softmax'
   """
-  platform = (
-    default_platform() if platform is None else checks.choice("platform", platform, PLATFORMS)
-  )
-  jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+  text = target.expected().platform if platform is None else target.checked("platform", platform)
+  device = target.described(text)
+  with target.assume(str(device)), primitives.kept_whole(True):
+    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
   # Advice is about all that was written, and the rest about what would run.
   live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
   nodes = list(graph.walk(live))
+  fused = [node for node in nodes if node.equation.primitive in primitives.PRIMITIVES.values()]
   by_source: dict[str, collections.Counter[str]] = {}
   for node in nodes:
     by_source.setdefault(node.source, collections.Counter())[node.primitive] += 1
   return Report(
-    platform=platform,
-    calls=[_describe(node, platform) for node in nodes if node.equation.primitive in _STAGES],
+    platform=device.platform,
+    calls=[_describe(node, device.platform) for node in fused],
     primitives=collections.Counter(node.primitive for node in nodes),
     primitives_by_source=by_source,
     advice=advice.advise(graph.walk(jaxpr)),

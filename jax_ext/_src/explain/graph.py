@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,17 +14,26 @@ from jax_ext._src import compat
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+# These of ours only hand a call on to other code.
+_RELAYS = (
+  os.path.dirname(__file__),
+  *(os.path.join(_OURS, "_src", "adapters", name) for name in ("patching.py", "hooks.py")),
+)
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
-  """An equation. Its inputs are the nodes that made them, constants, or None where unknown."""
+  """An equation. Its inputs are the nodes that made them, constants, or None where unknown.
+
+  Inside a scan, the scan stands for the maker of its carries and of what all steps share.
+  """
 
   equation: core.JaxprEqn
   inputs: list[Any]
   name_stack: str
   source: str  # The user's file and line.
   is_ours: bool  # Whether jax_ext's code made it.
+  framework_files: tuple[str, ...]  # Those between the user's line and it, as "flax/linen/x.py".
   repeats: int  # How often the scans around it run it.
   # If it gives the result of a library's function: that function's name and first argument.
   result_of: tuple[str, Any] | None = None
@@ -38,18 +48,38 @@ def _is_library(file: str) -> bool:
   return standard or file.startswith((_JAX, _OURS))
 
 
-def _origin(equation: core.JaxprEqn, last_source: str) -> tuple[str, bool]:
+def _in_a_framework(file: str) -> str | None:
+  for name in ("flax", "keras", "equinox"):
+    for folder in getattr(sys.modules.get(name), "__path__", ()):
+      if file.startswith(folder + os.sep):
+        return name + file.removeprefix(folder).replace(os.sep, "/")
+  return None
+
+
+def _origin(equation: core.JaxprEqn, last: Node | None) -> tuple[str, bool, tuple[str, ...]]:
   """Some versions of JAX keep no user's line for inlined functions: the last one seen stands in."""
-  frames = compat.frames(equation)
-  depth = next((i for i, (file, _) in enumerate(frames) if not _is_library(file)), len(frames))
-  source = "{}:{}".format(*frames[depth]) if depth < len(frames) else last_source
-  inner = [file for file, _ in frames[:depth] if file.startswith(_OURS)]
-  return source, any(os.path.dirname(file) != os.path.dirname(__file__) for file in inner)
+  is_ours, files = False, []
+  for file, line in compat.frames(equation):
+    if inside := _in_a_framework(file):
+      files.append(inside)
+    elif not _is_library(file):
+      return f"{file}:{line}", is_ours, tuple(files)
+    is_ours |= file.startswith(_OURS) and not file.startswith(_RELAYS)
+  if last is None:
+    return "unknown", is_ours, tuple(files)
+  return last.source, is_ours, tuple(files) or last.framework_files
 
 
 def walk(jaxpr: core.Jaxpr) -> Iterator[Node]:
   """Every equation, each after those that it depends on."""
   yield from _walk(jaxpr, [None] * len(jaxpr.invars), [], None, False)
+
+
+def _loop_inputs(loop: Node, body: core.Jaxpr) -> list[Any]:
+  if loop.primitive != "scan":
+    return [None] * len(body.invars)
+  pairs: Any = zip(loop.equation.invars, body.invars, strict=True)
+  return [loop if outer.aval.ndim == inner.aval.ndim else None for outer, inner in pairs]
 
 
 def _walk(
@@ -64,9 +94,9 @@ def _walk(
   def maker(atom: Any) -> Any:
     return atom.val if isinstance(atom, core.Literal) else makers.get(atom)
 
-  source = caller.source if caller else "unknown"
+  node = caller
   for equation in jaxpr.eqns:
-    source, is_ours = _origin(equation, source)
+    source, is_ours, files = _origin(equation, node)
     names, repeats = str(equation.source_info.name_stack), 1
     if caller is not None:
       names = "/".join(filter(None, (caller.name_stack, names)))
@@ -74,8 +104,8 @@ def _walk(
         caller.equation.params["length"] if caller.primitive == "scan" else 1
       )
       if in_library:  # Its trace is cached, with the lines of whoever called it first.
-        source, is_ours = caller.source, caller.is_ours or is_ours
-    node = Node(equation, list(map(maker, equation.invars)), names, source, is_ours, repeats)
+        source, is_ours, files = caller.source, caller.is_ours or is_ours, caller.framework_files
+    node = Node(equation, list(map(maker, equation.invars)), names, source, is_ours, files, repeats)
     yield node
     results: list[Any] = [node] * len(equation.outvars)
     for inner in core.jaxprs_in_params(equation.params):
@@ -85,9 +115,8 @@ def _walk(
         node.inputs
       )
       returned: list[Any] = []
-      yield from _walk(
-        inner, node.inputs if is_call else [None] * len(inner.invars), returned, node, library
-      )
+      given = node.inputs if is_call else _loop_inputs(node, inner)
+      yield from _walk(inner, given, returned, node, library)
       if is_call and len(returned) == len(results):
         results = returned
         if library and results and node.inputs and isinstance(results[0], Node):

@@ -2,19 +2,33 @@
 
 import abc
 import dataclasses
-from typing import Any
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_ext._src import checks
-from jax_ext._src.recurrent import cells, stack
+from jax_ext._src import checks, compat
+from jax_ext._src.fused import target
+from jax_ext._src.fused.precision import in_force
+from jax_ext._src.nn.promotion import compute_type
+from jax_ext._src.recurrent import cells, initialization, parts, run, scan
+from jax_ext._src.recurrent.initialization import Initializer
 from jax_ext._src.recurrent.layout import Layout
+from jax_ext._src.recurrent.problem import Problem
+
+Implementation = Literal["xla", "cpu", "cuda", "cudnn", "cudnn_float32", "miopen"]
+Nonlinearity = Literal["tanh", "relu"]
+Weights = ArrayLike | Mapping[str, ArrayLike]
+InitialState = ArrayLike | Sequence[ArrayLike | None] | None
+State = TypeVar("State")
 
 
 @dataclasses.dataclass(frozen=True)
-class Layers(abc.ABC):
+class Layers(abc.ABC, Generic[State]):
   input_size: int
   hidden_size: int
   num_layers: int = 1
@@ -23,11 +37,14 @@ class Layers(abc.ABC):
   dropout: float = 0.0
   bias: bool = True
   reverse: bool = False
-  precision: Any = None
-  implementation: str | None = None
+  precision: jax.lax.PrecisionLike = None
+  implementation: Implementation | None = None
 
   def __post_init__(self) -> None:
-    layout_of(self)
+    one_layer = layout_of(self).num_layers == 1
+    if one_layer and isinstance(self.dropout, numbers.Real) and self.dropout:
+      message = f"dropout={self.dropout} has no effect: it drops between layers, and there is one."
+      warnings.warn(message, stacklevel=3)
 
   @abc.abstractmethod
   def _cell(self) -> cells.Cell: ...
@@ -37,27 +54,203 @@ class Layers(abc.ABC):
     """The length of the flat weights."""
     return layout_of(self).size
 
-  def init(self, key: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
-    """Flat weights, uniform within `1 / sqrt(hidden_size)` of 0."""
-    return layout_of(self).init(key, dtype)
+  def init(
+    self,
+    key: jax.Array,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    input_init: Initializer | None = None,
+    recurrent_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
+    forget_bias: float | None = None,
+  ) -> jax.Array:
+    """Draws weights. What has no initializer is uniform within ``1 / sqrt(hidden_size)`` of 0.
+
+    Args:
+      key: a random key.
+      dtype: a floating type.
+      input_init: for the input matrices. As in Flax, it is called for each gate, with the shape
+        ``(inputs, hidden_size)``.
+      recurrent_init: the same for the recurrent matrices, such as ``initializers.orthogonal()``.
+      bias_init: the same for the biases.
+      forget_bias: the sum of the two biases of an LSTM's forget gate, or of a GRU's update gate.
+
+    Returns:
+      Flat weights, which :meth:`unpack` names.
+    """
+    by_kind = {"W_ih": input_init, "W_hh": recurrent_init, "b_ih": bias_init, "b_hh": bias_init}
+    return initialization.weights(layout_of(self), key, dtype, by_kind, forget_bias)
+
+  def unpack(self, weights: Weights) -> dict[str, jax.Array]:
+    """Takes weights apart, for optimizers and checkpoints that work array by array.
+
+    Args:
+      weights: flat, or already a dict.
+
+    Returns:
+      The matrices and biases, with PyTorch's names and shapes: ``weight_ih_l0``, ``bias_hh_l1``,
+      ``weight_hh_l0_reverse`` and so on.
+    """
+    return layout_of(self).named(weights)
+
+  def pack(self, weights: Weights) -> jax.Array:
+    """The inverse of :meth:`unpack`.
+
+    Args:
+      weights: a dict, or already flat.
+
+    Returns:
+      The flat weights.
+    """
+    return layout_of(self).flat(weights)
+
+  def initial_state(self, batch: int, dtype: DTypeLike = jnp.float32) -> State:
+    """The state that None stands for, to carry through a loop over :meth:`step`.
+
+    Args:
+      batch: the number of sequences.
+      dtype: that of the inputs and weights. For a 16-bit type the state is float32.
+
+    Returns:
+      Zeros of shape ``(layers * directions, batch, width)``: ``h``, or an LSTM's ``(h, c)``.
+    """
+    batch = batch if checks.is_symbolic(batch) else checks.integer("batch", batch, minimum=0)
+    shapes = (layout_of(self).state_shape(state, batch) for state in self._cell().states)
+    return self._as_state([jnp.zeros(shape, compute_type(dtype)) for shape in shapes])
 
   def __call__(
     self,
-    weights: jax.Array,
+    weights: Weights,
     x: ArrayLike,
-    state: Any = None,
+    state: InitialState = None,
     lengths: ArrayLike | None = None,
     *,
     resets: ArrayLike | None = None,
     dropout_key: jax.Array | None = None,
-  ) -> tuple[jax.Array, Any]:
-    """Returns the output and the final state. The arguments are those of `rnn.lstm`."""
-    paired = len(self._cell().states) == 2
-    if paired and state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
+    deterministic: bool = False,
+  ) -> tuple[jax.Array, State]:
+    """Runs the stack over a batch of sequences. :func:`lstm` has the shapes and the details.
+
+    The final state has the outputs' type. To stream a 16-bit layer use :meth:`step`: here the state
+    would be rounded at every call, and drift.
+
+    Args:
+      weights: a dict, as :meth:`unpack` gives, or flat, as :meth:`init` does.
+      x: ``(batch, time, input_size)``.
+      state: the initial state, or None for zeros.
+      lengths: how many steps of each sequence are valid.
+      resets: where new episodes start.
+      dropout_key: a random key; needed if anything is to be dropped.
+      deterministic: whether to leave dropout out, as for evaluation.
+
+    Returns:
+      The last layer's outputs, and the final state.
+    """
+    operands, states = weight_operands(self, weights), self._states(state)
+    y, *finals = self._run(
+      x, states, operands, lengths, resets, dropout_key, "lengths", deterministic
+    )
+    return y, self._as_state(finals)
+
+  def step(
+    self,
+    weights: Weights,
+    x: ArrayLike,
+    state: InitialState = None,
+    *,
+    resets: ArrayLike | None = None,
+    dropout_key: jax.Array | None = None,
+    deterministic: bool = False,
+  ) -> tuple[jax.Array, State]:
+    """Runs the stack on one frame. The state of a 16-bit layer stays in float32.
+
+    Args:
+      weights, state, dropout_key, deterministic: as in a call.
+      x: ``(batch, input_size)``.
+      resets: ``(batch,)`` booleans. Where one is true, the state is zeroed before the step.
+
+    Returns:
+      The last layer's output, ``(batch, width)``, in the common type of ``x`` and the weights; and
+      the next state.
+    """
+    layout, x = layout_of(self), checks.floating_array("x", x)
+    if layout.bidirectional:
+      raise ValueError("bidirectional: expected False, as a step sees no later frame, got True")
+    if x.ndim != 2 or x.shape[1] != layout.input_size:
+      raise ValueError(f"x: expected shape (batch, {layout.input_size}), got {x.shape}")
+    if resets is not None:
+      resets = checks.boolean_array("resets", resets)
+      checks.has_shape("resets", resets, x.shape[:1], "batch")
+      resets = resets[:, None]
+    operands, states = weight_operands(self, weights), self._states(state)
+    y, *finals = self._run(
+      x[:, None], states, operands, None, resets, dropout_key, "", deterministic, streaming=True
+    )
+    return y[:, 0].astype(jnp.result_type(x, *operands.values())), self._as_state(finals)
+
+  def _states(self, state: Any) -> Sequence[Any]:
+    if len(self._cell().states) == 1:
+      return (state,)
+    if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
       raise TypeError(f"state: expected a pair (h, c) or None, got {type(state).__name__}")
-    states = (state or (None, None)) if paired else (state,)
-    y, *finals = run(self, x, states, weights, lengths, resets, dropout_key, "lengths")
-    return y, tuple(finals) if paired else finals[0]
+    return state or (None, None)
+
+  def _as_state(self, states: Sequence[jax.Array]) -> Any:
+    return tuple(states) if len(states) == 2 else states[0]
+
+  def _run(
+    self,
+    x: Any,
+    states: Any,
+    weights: Mapping[str, jax.Array],
+    lengths: Any,
+    resets: Any,
+    key: Any,
+    called: str,
+    deterministic: bool = False,
+    *,
+    streaming: bool = False,
+    rearranged: bool = False,
+  ) -> Any:
+    """Returns the output and then each final state. `called` is the caller's name for `lengths`."""
+    cell, layout, x = self._cell(), layout_of(self), checks.floating_array("x", x)
+    if x.ndim != 3 or x.shape[2] != layout.input_size:
+      raise ValueError(f"x: expected shape (batch, time, {layout.input_size}), got {x.shape}")
+    batch, steps, _ = x.shape
+    checks.countable("x", steps)
+    if steps == 1 and parts.FLAT in weights and target.expected().platform == "cpu":
+      # Inside a rollout, every frame would copy the matrices out and join their gradients.
+      weights = compat.outside_loops(layout.named, weights[parts.FLAT]) or weights
+    operands = {"x": x, **weights}
+    for state, given in zip(cell.states, states, strict=True):
+      if given is not None:
+        name, shape = f"{state}_0", layout.state_shape(state, batch)
+        operands[name] = checks.floating_array(name, given)
+        checks.has_shape(name, operands[name], shape, "layers * directions, batch, width")
+    typed = (compute_type(array.dtype) if streaming else array for array in operands.values())
+    problem = Problem(
+      cell=cell,
+      layout=layout,
+      reverse=checks.flag("reverse", self.reverse) and not streaming,
+      dtype=jnp.result_type(*typed),
+      precision=in_force(self.precision),
+      rearranged=rearranged,
+    )
+    named = run.RECURRENT.implementation(self.implementation)
+    if lengths is not None:
+      operands["lengths"] = scan.checked_lengths(called, lengths, batch, steps)
+    if resets is not None:
+      operands["resets"] = scan.checked_resets(resets, batch, steps)
+    drops = not checks.flag("deterministic", deterministic)
+    rate = checks.dropout("dropout", self.dropout, key) if drops else 0.0
+    key = checks.random_key("dropout_key", key) if rate else None
+    return run.recurrent_layers(named, problem, rate, operands, key)
+
+
+def weight_operands(layers: Layers, weights: Any) -> dict[str, jax.Array]:
+  layout = layout_of(layers)
+  named = isinstance(weights, Mapping)
+  return layout.named(weights) if named else {parts.FLAT: layout.flat(weights)}
 
 
 def layout_of(layers: Layers) -> Layout:
@@ -65,41 +258,17 @@ def layout_of(layers: Layers) -> Layout:
   return Layout.checked(layers._cell().gates, *sizes, getattr(layers, "proj_size", 0), layers.bias)
 
 
-def run(
-  layers: Layers,
-  x: Any,
-  states: Any,
-  weights: Any,
-  lengths: Any,
-  resets: Any,
-  dropout_key: Any,
-  lengths_name: str = "seq_lengths",
-) -> Any:
-  return stack.run(
-    layers._cell(),
-    layout_of(layers),
-    x,
-    states,
-    weights,
-    lengths,
-    lengths_name=lengths_name,
-    dropout=layers.dropout,
-    dropout_key=dropout_key,
-    resets=resets,
-    reverse=layers.reverse,
-    precision=layers.precision,
-    implementation=layers.implementation,
-  )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LSTM(Layers):
-  """A stack of LSTM layers, whose state is the pair `(h, c)`. The fields are as in `rnn.lstm`.
+class LSTM(Layers[tuple[jax.Array, jax.Array]]):
+  """A stack of LSTM layers, whose state is the pair ``(h, c)``.
 
-  >>> layer = rnn.LSTM(3, 5, num_layers=2)
-  >>> y, (h, c) = layer(layer.init(jax.random.key(0)), jnp.ones((4, 7, 3)))
-  >>> y.shape, h.shape
-  ((4, 7, 5), (2, 4, 5))
+  The fields mean what the arguments of :func:`lstm` do.
+
+  Examples:
+    >>> layer = rnn.LSTM(3, 5, num_layers=2)
+    >>> y, (h, c) = layer(layer.init(jax.random.key(0)), jnp.ones((4, 7, 3)))
+    >>> y.shape, h.shape
+    ((4, 7, 5), (2, 4, 5))
   """
 
   proj_size: int = 0
@@ -109,13 +278,16 @@ class LSTM(Layers):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GRU(Layers):
-  """A stack of GRU layers, whose state is `h`. The fields are as in `rnn.gru`.
+class GRU(Layers[jax.Array]):
+  """A stack of GRU layers, whose state is ``h``.
 
-  >>> layer = rnn.GRU(3, 5, bidirectional=True)
-  >>> y, h = layer(layer.init(jax.random.key(0)), jnp.ones((4, 7, 3)), lengths=[7, 2, 0, 5])
-  >>> y.shape, h.shape
-  ((4, 7, 10), (2, 4, 5))
+  The fields mean what the arguments of :func:`gru` do.
+
+  Examples:
+    >>> layer = rnn.GRU(3, 5, bidirectional=True)
+    >>> y, h = layer(layer.init(jax.random.key(0)), jnp.ones((4, 7, 3)), lengths=[7, 2, 0, 5])
+    >>> y.shape, h.shape
+    ((4, 7, 10), (2, 4, 5))
   """
 
   reset_after: bool = True
@@ -125,15 +297,18 @@ class GRU(Layers):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Elman(Layers):
-  """A stack of Elman layers, whose state is `h`. The fields are as in `rnn.elman`.
+class Elman(Layers[jax.Array]):
+  """A stack of Elman layers, whose state is ``h``.
 
-  >>> layer = rnn.Elman(3, 5, nonlinearity="relu")
-  >>> layer(layer.init(jax.random.key(0)), jnp.ones((4, 7, 3)))[0].shape
-  (4, 7, 5)
+  The fields mean what the arguments of :func:`elman` do.
+
+  Examples:
+    >>> layer = rnn.Elman(3, 5, nonlinearity="relu")
+    >>> layer(layer.init(jax.random.key(0)), jnp.ones((4, 7, 3)))[0].shape
+    (4, 7, 5)
   """
 
-  nonlinearity: str = "tanh"
+  nonlinearity: Nonlinearity = "tanh"
 
   def _cell(self) -> cells.Cell:
     return cells.ELMAN[checks.choice("nonlinearity", self.nonlinearity, tuple(cells.ELMAN))]

@@ -14,16 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks
-from jax_ext._src.promotion import compute_type
+from jax_ext._src.fused.sharding import whole_along_first_axis
+from jax_ext._src.nn.promotion import compute_type
 
 # By kind, and then by layer * directions + direction.
 Parameters = dict[str, dict[int, jax.Array]]
+_NAMES = {  # PyTorch's, in its order.
+  "W_ih": "weight_ih",
+  "W_hh": "weight_hh",
+  "b_ih": "bias_ih",
+  "b_hh": "bias_hh",
+  "W_hr": "weight_hr",
+}
 
 
 def reordered(rows: Any, gates: Sequence[int]) -> Any:
   """Has the gate `gates[i]` of the first axis in place i. Takes NumPy's arrays or JAX's."""
-  by_gate = rows.reshape(len(gates), len(rows) // len(gates), *rows.shape[1:])
-  return by_gate[np.array(gates)].reshape(rows.shape)
+  if list(gates) == sorted(gates):
+    return rows
+  library = np if isinstance(rows, np.ndarray) else jnp
+  by_gate = library.split(rows, len(gates))
+  return library.concatenate([by_gate[gate] for gate in gates])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +105,34 @@ class Layout:
   def size(self) -> int:
     return sum(self.sizes)
 
+  def name(self, kind: str, index: int) -> str:
+    layer, direction = divmod(index, self.directions)
+    return f"{_NAMES[kind]}_l{layer}" + "_reverse" * direction
+
+  @property
+  def shapes(self) -> dict[str, tuple[int, ...]]:
+    """By name, in stored order."""
+    return {self.name(kind, index): shape for kind, index, shape in self.entries()}
+
+  def named(self, weights: Any) -> dict[str, jax.Array]:
+    """Weights in either form, checked, by name and in stored order."""
+    shapes = self.shapes
+    if not isinstance(weights, Mapping):
+      pieces = jax.lax.split(whole_along_first_axis(self.flat(weights)), self.sizes)
+      return {name: x.reshape(shapes[name]) for name, x in zip(shapes, pieces, strict=True)}
+    if missing := [name for name in shapes if name not in weights]:
+      raise ValueError(f"weights: expected the keys {missing}, got {list(weights)}")
+    if unknown := [name for name in weights if name not in shapes]:
+      raise ValueError(f"weights: expected only this layer's keys, got {unknown} too")
+    named = {name: checks.floating_array(f"weights[{name!r}]", weights[name]) for name in shapes}
+    for name, shape in shapes.items():
+      checks.has_shape(f"weights[{name!r}]", named[name], shape, "from the layer's sizes")
+    return named
+
   def flat(self, weights: Any) -> jax.Array:
+    """Weights in either form, checked, as one vector."""
+    if isinstance(weights, Mapping):
+      return jnp.concatenate([array.ravel() for array in self.named(weights).values()])
     array = checks.floating_array("weights", weights)
     checks.has_shape("weights", array, (self.size,), "the flat parameters of these sizes")
     return array
@@ -103,14 +141,15 @@ class Layout:
     if not jnp.issubdtype(dtype, jnp.floating):
       raise ValueError(f"dtype: expected a floating type, got {dtype}")
     bound = math.sqrt(1 / self.hidden_size)
-    return jax.random.uniform(key, (self.size,), compute_type(dtype), -bound, bound).astype(dtype)
+    bounds = jax.device_put((-bound, bound))  # An implicit transfer may be disallowed.
+    return jax.random.uniform(key, (self.size,), compute_type(dtype), *bounds).astype(dtype)
 
   def unpack(self, weights: Any) -> Parameters:
     return self.by_kind(jax.lax.split(self.flat(weights), self.sizes))
 
   def by_kind(self, pieces: Sequence[Any]) -> dict[str, dict[int, Any]]:
     """Names and shapes the consecutive pieces of flat weights, NumPy's or JAX's."""
-    parameters: Parameters = {kind: {} for kind in ("W_ih", "W_hh", "b_ih", "b_hh", "W_hr")}
+    parameters: Parameters = {kind: {} for kind in _NAMES}
     for (kind, index, shape), piece in zip(self.entries(), pieces, strict=True):
       parameters[kind][index] = piece.reshape(shape)
     return parameters
@@ -127,12 +166,3 @@ class Layout:
       checks.has_shape(f"{kind}[{index}]", piece, shape, "from the sizes")
       pieces.append(piece.ravel())
     return jnp.concatenate(pieces)
-
-  def layer_weights(self, parameters: Parameters, layer: int) -> jax.Array:
-    """The flat weights of `one_layer(layer)`."""
-    first = layer * self.directions
-    own = {
-      kind: {i: arrays[first + i] for i in range(self.directions) if arrays}
-      for kind, arrays in parameters.items()
-    }
-    return self.one_layer(layer).pack(own)

@@ -1,14 +1,17 @@
 """Runs any cell over a batch of sequences."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ext._src import checks
-from jax_ext._src.partitioning import varying_like
+from jax_ext._src.fused.sharding import varying_like
+
+State = TypeVar("State")
+Output = TypeVar("Output")
 
 
 def checked_lengths(name: str, lengths: Any, batch: int, steps: int) -> jax.Array:
@@ -44,34 +47,34 @@ def _leading_sizes(name: str, tree: Any, meaning: str, expected: tuple[int, ...]
 
 
 def scan_cell(
-  cell: Callable[[Any, Any, Any], tuple[Any, Any]],
+  cell: Callable[[Any, State, Any], tuple[State, Output]],
   params: Any,
-  state: Any,
+  state: State,
   inputs: Any,
   lengths: ArrayLike | None = None,
   *,
   resets: ArrayLike | None = None,
   reverse: bool = False,
   remat: bool = False,
-) -> tuple[Any, Any]:
-  """Runs `state, output = cell(params, state, input)` along time.
+) -> tuple[Output, State]:
+  """Runs ``state, output = cell(params, state, input)`` along time.
 
   Args:
-    cell: takes and gives pytrees of arrays of shape `(batch, ...)`.
+    cell: takes and gives pytrees of arrays of shape ``(batch, ...)``.
     params: passed to the cell as it is.
-    state: the initial state, a pytree of `(batch, ...)` arrays.
-    inputs: a pytree of `(batch, time, ...)` arrays.
-    lengths: `(batch,)` integers. Past its length a sequence keeps its state and outputs zeros. The
-      cell sees zeros there in place of the inputs, which may hold anything.
-    resets: `(batch, time)` booleans. True at step t starts a new episode there: whichever of steps
-      t - 1 and t runs second gets a state of zeros.
+    state: the initial state, a pytree of ``(batch, ...)`` arrays.
+    inputs: a pytree of ``(batch, time, ...)`` arrays.
+    lengths: ``(batch,)`` integers. Past its length a sequence keeps its state and outputs zeros.
+      The cell sees zeros there in place of the inputs, which may hold anything.
+    resets: ``(batch, time)`` booleans. True at step t starts a new episode there: whichever of
+      steps t - 1 and t runs second gets a state of zeros.
     reverse: whether to run each sequence from its last valid step to its first.
     remat: whether to recompute each step in the backward pass, and keep only the states.
 
   Returns:
-    The outputs, a pytree of `(batch, time, ...)` arrays, and the final state.
+    The outputs, a pytree of ``(batch, time, ...)`` arrays, and the final state.
 
-  Example:
+  Examples:
     >>> def running_sum(params, total, x):
     ...   return total + x, total + x
     >>> outputs, total = rnn.scan_cell(running_sum, None, jnp.zeros(1), jnp.ones((1, 4)), [3])
@@ -87,32 +90,56 @@ def scan_cell(
   _leading_sizes("state", state, "batch", (batch,))
   reverse = checks.flag("reverse", reverse)
 
-  valid = keep = None
+  valid = None
   if lengths is not None:
     valid = valid_steps(checked_lengths("lengths", lengths, batch, steps), steps)
     inputs = select_rows(valid, inputs)
   if resets is not None:
-    cuts = checked_resets(resets, batch, steps)
-    cuts = cuts if valid is None else cuts & valid
-    keep = ~(jnp.pad(cuts, ((0, 0), (0, 1)))[:, 1:] if reverse else cuts)
+    resets = checked_resets(resets, batch, steps)
 
-  def step(state: Any, now: Any) -> tuple[Any, Any]:
-    x, valid, keep = now
-    new_state, output = cell(params, state if keep is None else select_rows(keep, state), x)
+  def step(state: Any, x: Any) -> tuple[Any, Any]:
+    state, output = cell(params, state, x)
     _leading_sizes("cell's output", output, "batch", (batch,))
-    if valid is None:
-      return new_state, output
-    return select_rows(valid, new_state, state), select_rows(valid, output)
+    return state, output
 
   def swap_batch_and_time(tree: Any) -> Any:
     return jax.tree.map(lambda array: array.swapaxes(0, 1), tree)
 
-  state = varying_like(state, (params, inputs, valid, keep))
-  body = jax.checkpoint(step, prevent_cse=False) if checks.flag("remat", remat) else step
-  state, outputs = jax.lax.scan(
-    body, state, swap_batch_and_time((inputs, valid, keep)), reverse=reverse
-  )
+  inputs, valid, resets = swap_batch_and_time((inputs, valid, resets))
+  state = varying_like(state, params)
+  remat = checks.flag("remat", remat)
+  outputs, state = along_time(step, state, inputs, valid, resets, reverse, remat)
   return swap_batch_and_time(outputs), state
+
+
+def along_time(
+  cell: Callable[[Any, Any], tuple[Any, Any]],
+  state: Any,
+  inputs: Any,
+  valid: jax.Array | None,
+  resets: Any,
+  reverse: bool,
+  remat: bool = False,
+  scan: Callable[..., Any] = jax.lax.scan,
+) -> tuple[Any, Any]:
+  """`scan_cell` on checked arrays that start with time, and then the batch."""
+  if resets is not None:
+    resets = resets if valid is None else resets & valid
+    resets = jnp.pad(resets, ((0, 1), (0, 0)))[1:] if reverse else resets
+
+  def step(state: Any, now: Any) -> tuple[Any, Any]:
+    x, valid, reset = now
+    seen = state if reset is None else select_rows(~reset, state)
+    if valid is None:
+      return cell(seen, x)
+    # In the padding the cell's cotangents are 0, but a state of NaN would make NaN of them.
+    new_state, output = cell(select_rows(valid, seen, jax.lax.stop_gradient(seen)), x)
+    return select_rows(valid, new_state, state), select_rows(valid, output)
+
+  series = inputs, valid, resets
+  body = jax.checkpoint(step, prevent_cse=False) if remat else step
+  state, outputs = scan(body, varying_like(state, series), series, reverse=reverse)
+  return outputs, state
 
 
 def valid_steps(lengths: jax.Array, steps: int) -> jax.Array:

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.operation import default_platform
+from jax_ext._src.fused import target
 from jax_ext._src.recurrent import cells
 from jax_ext._src.recurrent.layout import Layout, reordered
 
 ByIndex = dict[int, jax.Array]
+Parts = tuple[ByIndex, ByIndex, ByIndex, ByIndex]
 _LSTM, _GRU, _ELMAN = cells.LSTM.gates, cells.GRU.gates, cells.ELMAN["tanh"].gates
 
 
-def _unpack(layout: Layout, weights: Any) -> tuple[ByIndex, ...]:
+def _unpack(layout: Layout, weights: Any) -> Any:
   return tuple(layout.unpack(weights).values())[: 5 if layout.proj_size else 4]
 
 
@@ -49,14 +50,20 @@ def get_num_params_in_lstm(
   proj_size: int = 0,
   bias: bool = True,
 ) -> int:
-  """The length of an LSTM's flat weights.
+  """Counts the parameters of an LSTM.
 
-  >>> rnn.get_num_params_in_lstm(2, 3, 1, False)
-  84
+  Args:
+    input_size, hidden_size, num_layers, bidirectional, proj_size, bias: as in :func:`lstm`.
+
+  Returns:
+    The length of its flat weights.
+
+  Examples:
+    >>> rnn.get_num_params_in_lstm(2, 3, 1, False)
+    84
   """
-  return Layout.checked(
-    _LSTM, input_size, hidden_size, num_layers, bidirectional, proj_size, bias
-  ).size
+  sizes = input_size, hidden_size, num_layers, bidirectional, proj_size
+  return Layout.checked(_LSTM, *sizes, bias).size
 
 
 def init_lstm_weight(
@@ -70,14 +77,22 @@ def init_lstm_weight(
   bias: bool = True,
   dtype: Any = jnp.float32,
 ) -> jax.Array:
-  """Flat weights for an LSTM, uniform within `1 / sqrt(hidden_size)` of 0.
+  """Draws the parameters of an LSTM.
 
-  >>> rnn.init_lstm_weight(jax.random.key(0), 2, 3, 1, False).shape
-  (84,)
+  Args:
+    rng: a random key.
+    input_size, hidden_size, num_layers, bidirectional, proj_size, bias: as in :func:`lstm`.
+    dtype: a floating type.
+
+  Returns:
+    Flat weights, uniform within ``1 / sqrt(hidden_size)`` of 0.
+
+  Examples:
+    >>> rnn.init_lstm_weight(jax.random.key(0), 2, 3, 1, False).shape
+    (84,)
   """
-  return Layout.checked(
-    _LSTM, input_size, hidden_size, num_layers, bidirectional, proj_size, bias
-  ).init(rng, dtype)
+  sizes = input_size, hidden_size, num_layers, bidirectional, proj_size
+  return Layout.checked(_LSTM, *sizes, bias).init(rng, dtype)
 
 
 def unpack_lstm_weights(
@@ -90,26 +105,38 @@ def unpack_lstm_weights(
   proj_size: int = 0,
   bias: bool = True,
 ) -> tuple[ByIndex, ...]:
-  """`(W_ih, W_hh, b_ih, b_hh)`, and `W_hr` too with a projection.
+  """Splits the flat weights of an LSTM into matrices and biases.
 
-  Each is a dict by `layer * directions + direction`. Rows are in the gate order i, f, g, o.
+  Args:
+    weights: the flat weights.
+    input_size, hidden_size, num_layers, bidirectional, proj_size, bias: as in :func:`lstm`.
 
-  >>> [part[0].shape for part in rnn.unpack_lstm_weights(jnp.zeros(84), 2, 3, 1, False)]
-  [(12, 2), (12, 3), (12,), (12,)]
+  Returns:
+    ``(W_ih, W_hh, b_ih, b_hh)``, and ``W_hr`` too with a projection. Each is a dict by ``layer *
+    directions + direction``. Rows are in the gate order i, f, g, o.
+
+  Examples:
+    >>> [part[0].shape for part in rnn.unpack_lstm_weights(jnp.zeros(84), 2, 3, 1, False)]
+    [(12, 2), (12, 3), (12,), (12,)]
   """
-  return _unpack(
-    Layout.checked(_LSTM, input_size, hidden_size, num_layers, bidirectional, proj_size, bias),
-    weights,
-  )
+  sizes = input_size, hidden_size, num_layers, bidirectional, proj_size
+  return _unpack(Layout.checked(_LSTM, *sizes, bias), weights)
 
 
 def pack_lstm_weights(
   W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex, W_hr: ByIndex | None = None
 ) -> jax.Array:
-  """The inverse of `unpack_lstm_weights`.
+  """Joins the matrices and biases of an LSTM.
 
-  >>> rnn.pack_lstm_weights(*rnn.unpack_lstm_weights(jnp.zeros(84), 2, 3, 1, False)).shape
-  (84,)
+  Args:
+    W_ih, W_hh, b_ih, b_hh, W_hr: as :func:`unpack_lstm_weights` gives them.
+
+  Returns:
+    The flat weights.
+
+  Examples:
+    >>> rnn.pack_lstm_weights(*rnn.unpack_lstm_weights(jnp.zeros(84), 2, 3, 1, False)).shape
+    (84,)
   """
   return _pack(_LSTM, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh, W_hr=W_hr or {})
 
@@ -117,10 +144,17 @@ def pack_lstm_weights(
 def get_num_params_in_gru(
   input_size: int, hidden_size: int, num_layers: int, bidirectional: bool, *, bias: bool = True
 ) -> int:
-  """The length of a GRU's flat weights.
+  """Counts the parameters of a GRU.
 
-  >>> rnn.get_num_params_in_gru(2, 3, 1, False)
-  63
+  Args:
+    input_size, hidden_size, num_layers, bidirectional, bias: as in :func:`gru`.
+
+  Returns:
+    The length of its flat weights.
+
+  Examples:
+    >>> rnn.get_num_params_in_gru(2, 3, 1, False)
+    63
   """
   return Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias).size
 
@@ -135,14 +169,22 @@ def init_gru_weight(
   bias: bool = True,
   dtype: Any = jnp.float32,
 ) -> jax.Array:
-  """Flat weights for a GRU, uniform within `1 / sqrt(hidden_size)` of 0.
+  """Draws the parameters of a GRU.
 
-  >>> rnn.init_gru_weight(jax.random.key(0), 2, 3, 1, False).shape
-  (63,)
+  Args:
+    rng: a random key.
+    input_size, hidden_size, num_layers, bidirectional, bias: as in :func:`gru`.
+    dtype: a floating type.
+
+  Returns:
+    Flat weights, uniform within ``1 / sqrt(hidden_size)`` of 0.
+
+  Examples:
+    >>> rnn.init_gru_weight(jax.random.key(0), 2, 3, 1, False).shape
+    (63,)
   """
-  return Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias).init(
-    rng, dtype
-  )
+  layout = Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias)
+  return layout.init(rng, dtype)
 
 
 def unpack_gru_weights(
@@ -153,24 +195,37 @@ def unpack_gru_weights(
   bidirectional: bool,
   *,
   bias: bool = True,
-) -> tuple[ByIndex, ...]:
-  """`(W_ih, W_hh, b_ih, b_hh)`.
+) -> Parts:
+  """Splits the flat weights of a GRU into matrices and biases.
 
-  Each is a dict by `layer * directions + direction`. Rows are in the gate order r, z, n.
+  Args:
+    weights: the flat weights.
+    input_size, hidden_size, num_layers, bidirectional, bias: as in :func:`gru`.
 
-  >>> [part[0].shape for part in rnn.unpack_gru_weights(jnp.zeros(63), 2, 3, 1, False)]
-  [(9, 2), (9, 3), (9,), (9,)]
+  Returns:
+    ``(W_ih, W_hh, b_ih, b_hh)``. Each is a dict by ``layer * directions + direction``. Rows are in
+    the gate order r, z, n.
+
+  Examples:
+    >>> [part[0].shape for part in rnn.unpack_gru_weights(jnp.zeros(63), 2, 3, 1, False)]
+    [(9, 2), (9, 3), (9,), (9,)]
   """
-  return _unpack(
-    Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias), weights
-  )
+  layout = Layout.checked(_GRU, input_size, hidden_size, num_layers, bidirectional, bias=bias)
+  return _unpack(layout, weights)
 
 
 def pack_gru_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex) -> jax.Array:
-  """The inverse of `unpack_gru_weights`.
+  """Joins the matrices and biases of a GRU.
 
-  >>> rnn.pack_gru_weights(*rnn.unpack_gru_weights(jnp.zeros(63), 2, 3, 1, False)).shape
-  (63,)
+  Args:
+    W_ih, W_hh, b_ih, b_hh: as :func:`unpack_gru_weights` gives them.
+
+  Returns:
+    The flat weights.
+
+  Examples:
+    >>> rnn.pack_gru_weights(*rnn.unpack_gru_weights(jnp.zeros(63), 2, 3, 1, False)).shape
+    (63,)
   """
   return _pack(_GRU, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh)
 
@@ -178,10 +233,17 @@ def pack_gru_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex)
 def get_num_params_in_elman(
   input_size: int, hidden_size: int, num_layers: int, bidirectional: bool, *, bias: bool = True
 ) -> int:
-  """The length of an Elman network's flat weights.
+  """Counts the parameters of an Elman network.
 
-  >>> rnn.get_num_params_in_elman(2, 3, 1, False)
-  21
+  Args:
+    input_size, hidden_size, num_layers, bidirectional, bias: as in :func:`elman`.
+
+  Returns:
+    The length of its flat weights.
+
+  Examples:
+    >>> rnn.get_num_params_in_elman(2, 3, 1, False)
+    21
   """
   return Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias).size
 
@@ -196,14 +258,22 @@ def init_elman_weight(
   bias: bool = True,
   dtype: Any = jnp.float32,
 ) -> jax.Array:
-  """Flat weights for an Elman network, uniform within `1 / sqrt(hidden_size)` of 0.
+  """Draws the parameters of an Elman network.
 
-  >>> rnn.init_elman_weight(jax.random.key(0), 2, 3, 1, False).shape
-  (21,)
+  Args:
+    rng: a random key.
+    input_size, hidden_size, num_layers, bidirectional, bias: as in :func:`elman`.
+    dtype: a floating type.
+
+  Returns:
+    Flat weights, uniform within ``1 / sqrt(hidden_size)`` of 0.
+
+  Examples:
+    >>> rnn.init_elman_weight(jax.random.key(0), 2, 3, 1, False).shape
+    (21,)
   """
-  return Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias).init(
-    rng, dtype
-  )
+  layout = Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias)
+  return layout.init(rng, dtype)
 
 
 def unpack_elman_weights(
@@ -214,24 +284,36 @@ def unpack_elman_weights(
   bidirectional: bool,
   *,
   bias: bool = True,
-) -> tuple[ByIndex, ...]:
-  """`(W_ih, W_hh, b_ih, b_hh)`.
+) -> Parts:
+  """Splits the flat weights of an Elman network into matrices and biases.
 
-  Each is a dict by `layer * directions + direction`.
+  Args:
+    weights: the flat weights.
+    input_size, hidden_size, num_layers, bidirectional, bias: as in :func:`elman`.
 
-  >>> [part[0].shape for part in rnn.unpack_elman_weights(jnp.zeros(21), 2, 3, 1, False)]
-  [(3, 2), (3, 3), (3,), (3,)]
+  Returns:
+    ``(W_ih, W_hh, b_ih, b_hh)``. Each is a dict by ``layer * directions + direction``.
+
+  Examples:
+    >>> [part[0].shape for part in rnn.unpack_elman_weights(jnp.zeros(21), 2, 3, 1, False)]
+    [(3, 2), (3, 3), (3,), (3,)]
   """
-  return _unpack(
-    Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias), weights
-  )
+  layout = Layout.checked(_ELMAN, input_size, hidden_size, num_layers, bidirectional, bias=bias)
+  return _unpack(layout, weights)
 
 
 def pack_elman_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByIndex) -> jax.Array:
-  """The inverse of `unpack_elman_weights`.
+  """Joins the matrices and biases of an Elman network.
 
-  >>> rnn.pack_elman_weights(*rnn.unpack_elman_weights(jnp.zeros(21), 2, 3, 1, False)).shape
-  (21,)
+  Args:
+    W_ih, W_hh, b_ih, b_hh: as :func:`unpack_elman_weights` gives them.
+
+  Returns:
+    The flat weights.
+
+  Examples:
+    >>> rnn.pack_elman_weights(*rnn.unpack_elman_weights(jnp.zeros(21), 2, 3, 1, False)).shape
+    (21,)
   """
   return _pack(_ELMAN, W_ih=W_ih, W_hh=W_hh, b_ih=b_ih, b_hh=b_hh)
 
@@ -239,17 +321,24 @@ def pack_elman_weights(W_ih: ByIndex, W_hh: ByIndex, b_ih: ByIndex, b_hh: ByInde
 def swap_lstm_gates(
   weights: jax.Array, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
 ) -> jax.Array:
-  """Exchanges the last two gates throughout: i, f, g, o becomes i, f, o, g, and back.
+  """Exchanges the last two gates throughout, so that i, f, g, o becomes i, f, o, g, and back.
 
-  This is for converting checkpoints. `lstm` takes i, f, g, o on every device.
+  This is for converting checkpoints. :func:`lstm` takes i, f, g, o on every device.
 
-  >>> rnn.swap_lstm_gates(jnp.arange(16.0), 1, 1, 1, False)[:8].tolist()
-  [0.0, 1.0, 3.0, 2.0, 4.0, 5.0, 7.0, 6.0]
+  Args:
+    weights: an LSTM's flat weights.
+    input_size, hidden_size, num_layers, bidirectional: as in :func:`lstm`.
+
+  Returns:
+    Flat weights in the other order.
+
+  Examples:
+    >>> rnn.swap_lstm_gates(jnp.arange(16.0), 1, 1, 1, False)[:8].tolist()
+    [0.0, 1.0, 3.0, 2.0, 4.0, 5.0, 7.0, 6.0]
   """
-  if default_platform() == "rocm":
+  if target.local().platform == "rocm":
     message = "jax_ext's lstm takes the same gate order on ROCm as elsewhere: do not swap for it."
     warnings.warn(message, stacklevel=2)
   layout = Layout.checked(_LSTM, input_size, hidden_size, num_layers, bidirectional)
-  return layout.pack(
-    jax.tree.map(lambda rows: reordered(rows, (0, 1, 3, 2)), layout.unpack(weights))
-  )
+  swapped = jax.tree.map(lambda rows: reordered(rows, (0, 1, 3, 2)), layout.unpack(weights))
+  return layout.pack(swapped)

@@ -1,6 +1,7 @@
 // The backward pass over one pair of chunks. It recomputes each tile's weights from the saved row
 // maxima and sums, and forms all the gradients from them in five products.
 #include "jaxlib_ext/cpu/attention/backward_products.h"
+#include "jaxlib_ext/cpu/attention/decode.h"
 #include "jaxlib_ext/cpu/attention/dropout.h"
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
@@ -34,7 +35,7 @@ class Pair {
                  Differentiate(tile);
                  products_.started = true;
                });
-      if (p_.d_query) products_.FinishQueries();
+      if (p_.d.query) products_.FinishQueries();
     });
     products_.FinishPair();
   }
@@ -106,12 +107,12 @@ class Pair {
     if (p_.dropout_seeds) dropout_.Apply(panel(), keys, d_logits_, boost);
     DifferentiateSoftmax(keys.size());
     if (p_.dropout_seeds) dropout_.Apply(panel(), keys, weights_, boost);
-    if (p_.d_value) products_.AddToValues(keys, weights_);
-    if (p_.d_bias) AddToBias(keys);
-    if (p_.d_row_slopes) AddToSlopes(tile);
+    if (p_.d.value) products_.AddToValues(keys, weights_);
+    if (p_.d.bias) AddToBias(keys);
+    if (p_.d.row_slopes) AddToSlopes(tile);
     if (p_.soft_cap > 0) DifferentiateCap(keys.size());
-    if (p_.d_key) products_.AddToKeys(keys, d_logits_);
-    if (p_.d_query) products_.AddToQueries(keys, d_logits_);
+    if (p_.d.key) products_.AddToKeys(keys, d_logits_);
+    if (p_.d.query) products_.AddToQueries(keys, d_logits_);
   }
 
   void DifferentiateCap(int64_t keys) const {
@@ -163,15 +164,15 @@ void RunPairs(const AttentionProblem& p, const Team& team) {
   schedule.Run([&](int worker, const ChunkPair& pair) { workspaces[worker].Run(pair); });
 }
 
-}  // namespace
-
 template <class T>
 void AttendBackward(const AttentionProblem& p, const Team& team) {
   if (HasFewRows<T>(p)) return RunPairs<T, FewRowProducts<T>>(p, team);
-  RunPairs<T, PanelProducts<T>>(p, team);
+  WithProduct<T>(p,
+                 [&](auto product) { RunPairs<T, PanelProducts<T, decltype(product)>>(p, team); });
 }
 
-template void AttendBackward<float>(const AttentionProblem&, const Team&);
-template void AttendBackward<double>(const AttentionProblem&, const Team&);
+}  // namespace
+
+JAX_EXT_DEFINE_KERNEL(AttendBackward)
 
 }  // namespace jax_ext::JAX_EXT_ISA

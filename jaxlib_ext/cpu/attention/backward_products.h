@@ -32,8 +32,8 @@ class PairRows {
       : p_(p),
         stride_(Skewed<T>(p.width)),
         value_stride_(Skewed<T>(p.value_width)),
-        queries_(arena.Take<T>(kWidth, stride_)),
-        d_outputs_(arena.Take<T>(kWidth, value_stride_)) {}
+        queries_(arena, kWidth, p.width),
+        d_outputs_(arena, kWidth, p.value_width) {}
 
   StoredRows Stored(const Tensor& tensor, Range keys, int64_t width) const {
     return panel.KeyRows(p_, tensor.Select(p_.batch, pair->example), pair->key_head, keys, width);
@@ -49,10 +49,11 @@ class PairRows {
   }
 
   // sums (+)= tile rows, where `rows` are the panel's queries or its outputs' gradients.
-  void Spread(int64_t keys, const T* tile, const T* rows, int64_t width, T* sums, Update update) {
-    const int64_t stride = Skewed<T>(width);
-    Multiply<T>(keys, VectorsIn<T>(width), panel.rows, {tile, kWidth, 1}, {rows, stride},
-                {sums, stride}, update, &prefetcher_);
+  void Spread(int64_t keys, const T* tile, const Staged<T>& rows, int64_t width, T* sums,
+              Update update) {
+    Multiply<T>(keys, VectorsIn<T>(width), panel.rows, {tile, kWidth, 1},
+                {rows.Finite(0), rows.stride()}, {sums, rows.stride()}, update, &prefetcher_);
+    if (!rows.finite()) rows.SpreadLeftOut(keys, tile, sums);
   }
 
   void WriteKeys(const Tensor& gradient, Range keys, const T* sums, int64_t width, T scale) const {
@@ -63,8 +64,8 @@ class PairRows {
 
   void SkipKeys(Range unseen) const {
     if (!pair->owns_keys) return;
-    if (p_.d_key) Stored(pair->gradients.key, unseen, p_.width).Zero();
-    if (p_.d_value) Stored(pair->gradients.value, unseen, p_.value_width).Zero();
+    if (p_.d.key) Stored(pair->gradients.key, unseen, p_.width).Zero();
+    if (p_.d.value) Stored(pair->gradients.value, unseen, p_.value_width).Zero();
   }
 
   template <class CopyBack>
@@ -79,25 +80,27 @@ class PairRows {
   }
 
   // Where these keys' gradients go, and the keys that come next.
-  void ForeseeAfter(Range keys) {
+  void PrefetchAfter(Range keys) {
     const Range head{pair->key_head, pair->key_head + 1};
-    Foresee(prefetcher_, p_, pair->gradients.key, pair->example, keys, head);
-    Foresee(prefetcher_, p_, pair->gradients.value, pair->example, keys, head);
-    ForeseeKeys(prefetcher_, p_, pair->example, {keys.end, Min(keys.end + kKeyTile, pair->end_key)},
-                head);
+    Prefetch(prefetcher_, p_, pair->gradients.key, pair->example, keys, head);
+    Prefetch(prefetcher_, p_, pair->gradients.value, pair->example, keys, head);
+    PrefetchKeys(prefetcher_, p_, pair->example,
+                 {keys.end, Min(keys.end + kKeyTile, pair->end_key)}, head);
   }
 
   T KeyScale() const { return p_.scale * p_.gain; }
 
   const AttentionProblem& p_;
   int64_t stride_, value_stride_;
-  T *queries_, *d_outputs_;  // [row][column]
+  Staged<T> queries_, d_outputs_;
   Prefetcher prefetcher_;
 };
 
 // For panels with a row in each lane. The chunk's keys and their gradients are held throughout.
-template <class T>
+template <class T, class Product>
 class PanelProducts : public PairRows<T> {
+  using Key = typename Product::PackedA;
+  using Query = typename Product::PackedB;
   using Base = PairRows<T>;
   using Base::kWidth, Base::p_, Base::stride_, Base::value_stride_, Base::prefetcher_;
 
@@ -108,11 +111,11 @@ class PanelProducts : public PairRows<T> {
       : Base(arena, shape.problem),
         scorer_(p_),
         keys_(arena, shape.keys, p_.width),
-        paired_keys_(arena.Take<T>(scorer_.paired() ? shape.keys : 0, scorer_.key_stride())),
+        packed_keys_(arena.Take<Key>(kPlain ? 0 : shape.keys, scorer_.key_stride())),
         values_(arena.Take<T>(shape.keys, value_stride_)),
         d_keys_(arena.Take<T>(shape.keys, stride_)),
         d_values_(arena.Take<T>(shape.keys, value_stride_)),
-        queries_by_lane_(arena.Take<T>(p_.width, kWidth)),
+        queries_by_lane_(arena.Take<Query>(scorer_.depth(), kWidth)),
         d_queries_by_lane_(arena.Take<T>(Max(p_.width, p_.value_width), kWidth)),
         d_outputs_by_lane_(arena.Take<T>(p_.value_width, kWidth)) {}
 
@@ -121,10 +124,10 @@ class PanelProducts : public PairRows<T> {
   void StartPanel(const T* row_sum, T* mean) {
     char* starts[kWidth];
     const StoredRows queries = this->Live(p_.query, p_.width, row_sum, starts);
-    Pack<T>::Copy(queries, {this->queries_, stride_});
+    this->queries_.Read(queries, 0);
     scorer_.PackQueries(queries, queries_by_lane_);
     const StoredRows d_outputs = this->Live(p_.d_output, p_.value_width, row_sum, starts);
-    Pack<T>::Copy(d_outputs, {this->d_outputs_, value_stride_});
+    this->d_outputs_.Read(d_outputs, 0);
     Pack<T>::Transposed(d_outputs, {d_outputs_by_lane_, kWidth});
     T* outputs_by_lane = d_queries_by_lane_;
     Pack<T>::Transposed(this->Live(p_.output, p_.value_width, row_sum, starts),
@@ -136,13 +139,12 @@ class PanelProducts : public PairRows<T> {
       }
       Store(mean + lane, sum);
     });
-    ForeseeRows();
+    PrefetchRows();
   }
 
   void Score(Range keys, T* logits) {
     Stage(keys);
-    scorer_.Score(keys.size(), scorer_.paired() ? Paired(keys) : keys_.Exact(keys.begin),
-                  panel.vectors, queries_by_lane_, logits, &prefetcher_);
+    scorer_.Score(keys.size(), Packed(keys), panel.vectors, queries_by_lane_, logits, &prefetcher_);
   }
   void ScoreValues(Range keys, T* d_weights) {
     Multiply<T>(keys.size(), panel.vectors, p_.value_width,
@@ -180,8 +182,16 @@ class PanelProducts : public PairRows<T> {
   }
 
  private:
+  // The plain product reads the copy of the keys that the gradients need anyway.
+  static constexpr bool kPlain = Scorer<Product>::kPlain;
+
   int64_t At(Range keys) const { return keys.begin - pair->first_key; }
-  T* Paired(Range keys) const { return paired_keys_ + At(keys) * scorer_.key_stride(); }
+  auto* Packed(Range keys) const {
+    if constexpr (kPlain)
+      return keys_.Exact(keys.begin);
+    else
+      return packed_keys_ + At(keys) * scorer_.key_stride();
+  }
 
   // Extends the range of keys that have been copied, and whose gradients have been zeroed.
   void Stage(Range needed) {
@@ -189,7 +199,7 @@ class PanelProducts : public PairRows<T> {
       if (keys.empty()) return;
       const StoredRows stored = this->Stored(p_.key, keys, p_.width);
       keys_.Extend(stored, keys.begin);
-      if (scorer_.paired()) scorer_.PackKeys(stored, Paired(keys));
+      if constexpr (!kPlain) scorer_.PackKeys(stored, Packed(keys));
       Pack<T>::Copy(this->Stored(p_.value, keys, p_.value_width),
                     {values_ + At(keys) * value_stride_, value_stride_});
       Fill(d_keys_ + At(keys) * stride_, keys.size() * stride_, T{0});
@@ -198,24 +208,26 @@ class PanelProducts : public PairRows<T> {
     const Range held = keys_.held();
     copy(held.empty() ? needed : Range{needed.begin, held.begin});
     if (!held.empty()) copy({held.end, needed.end});
-    if (needed.end > held.end) this->ForeseeAfter(needed);
+    if (needed.end > held.end) this->PrefetchAfter(needed);
   }
 
   // Where this panel's gradient goes, and what the next panel will read.
-  void ForeseeRows() {
+  void PrefetchRows() {
     const Range heads{pair->key_head * p_.group, (pair->key_head + 1) * p_.group};
     const Range own{panel.position[0], panel.position[panel.rows - 1] + 1};
     const Range next{own.end, Min(own.end + own.size(), pair->end_query)};
-    Foresee(prefetcher_, p_, p_.query, pair->example, next, heads);
-    Foresee(prefetcher_, p_, p_.output, pair->example, next, heads);
-    Foresee(prefetcher_, p_, p_.d_output, pair->example, next, heads);
-    Foresee(prefetcher_, p_, pair->gradients.query, pair->example, own, heads);
+    Prefetch(prefetcher_, p_, p_.query, pair->example, next, heads);
+    Prefetch(prefetcher_, p_, p_.output, pair->example, next, heads);
+    Prefetch(prefetcher_, p_, p_.d_output, pair->example, next, heads);
+    Prefetch(prefetcher_, p_, pair->gradients.query, pair->example, own, heads);
   }
 
-  Scorer<T> scorer_;
+  Scorer<Product> scorer_;
   Staged<T> keys_;
-  T *paired_keys_, *values_, *d_keys_, *d_values_;                // [key][column]
-  T *queries_by_lane_, *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
+  Key* packed_keys_;
+  T *values_, *d_keys_, *d_values_;  // [key][column]
+  Query* queries_by_lane_;
+  T *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
 };
 
 // For a key head with few rows. They are one panel, so a tile's gradients are final at once.
@@ -239,15 +251,14 @@ class FewRowProducts : public PairRows<T> {
   void StartPanel(const T* row_sum, T* mean) {
     char* starts[kWidth];
     const StoredRows queries = this->Live(p_.query, p_.width, row_sum, starts);
-    Pack<T>::Copy(queries, {this->queries_, stride_});
+    this->queries_.Read(queries, 0);
     Pack<T>::Copy(queries, {scaled_queries_, stride_}, p_.scale);
     Fill(d_queries_, panel.rows * stride_, T{0});
-    Pack<T>::Copy(this->Live(p_.d_output, p_.value_width, row_sum, starts),
-                  {this->d_outputs_, value_stride_});
+    this->d_outputs_.Read(this->Live(p_.d_output, p_.value_width, row_sum, starts), 0);
     Pack<T>::Copy(this->Live(p_.output, p_.value_width, row_sum, starts), {sums_, value_stride_});
     Fill(mean, kLanes<T>, T{0});
     for (int64_t row = 0, at = 0; row < panel.rows; ++row, at += value_stride_) {
-      FewRows<T>::MultiplyTransposed(1, {this->d_outputs_ + at, value_stride_},
+      FewRows<T>::MultiplyTransposed(1, {this->d_outputs_.Exact(row), value_stride_},
                                      AsStored<T>({sums_ + at, 0}, 1, p_.value_width), mean + row, 1,
                                      1);
     }
@@ -262,7 +273,7 @@ class FewRowProducts : public PairRows<T> {
         AsStored<T>({keys_.Exact(keys.begin), stride_}, keys.size(), p_.width), logits, 1, kWidth);
   }
   void ScoreValues(Range keys, T* d_weights) const {
-    FewRows<T>::MultiplyTransposed(panel.rows, {this->d_outputs_, value_stride_},
+    FewRows<T>::MultiplyTransposed(panel.rows, {this->d_outputs_.Exact(0), value_stride_},
                                    this->Stored(p_.value, keys, p_.value_width), d_weights, 1,
                                    kWidth);
   }

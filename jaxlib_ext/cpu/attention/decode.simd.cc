@@ -1,8 +1,9 @@
 // The forward pass for few queries, which is bound by memory. A panel holds the rows of several
 // key heads, so that keys are read in the order in which they are stored, and long ranges of keys
 // are split between tasks and merged.
+#include "jaxlib_ext/cpu/attention/decode.h"
+
 #include "jaxlib_ext/cpu/attention/dropout.h"
-#include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
 #include "jaxlib_ext/cpu/attention/staging.h"

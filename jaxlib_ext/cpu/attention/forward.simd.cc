@@ -1,12 +1,13 @@
 // The forward pass. A task takes a block of one key head's query rows through all the keys that
 // they see, and reads each tile of keys once for all of the block's panels.
+#include "jaxlib_ext/cpu/attention/decode.h"
 #include "jaxlib_ext/cpu/attention/dropout.h"
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/logits.h"
 #include "jaxlib_ext/cpu/attention/scorer.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
 #include "jaxlib_ext/cpu/attention/staging.h"
-#include "jaxlib_ext/cpu/cache.h"
+#include "jaxlib_ext/cpu/runtime/cache.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
@@ -27,18 +28,21 @@ struct Task {
   Range rows;
 };
 
-template <class T>
+template <class T, class Product>
 class Block {
+  using Key = typename Product::PackedA;
+  using Query = typename Product::PackedB;
+
  public:
   Block(Arena& arena, const BlockShape& shape)
       : p_(shape.problem),
         scorer_(p_),
         states_(arena.Take<State>(shape.panels)),
-        queries_(arena.Take<T>(shape.panels * kWidth, p_.width)),
+        queries_(arena.Take<Query>(shape.panels * kWidth, scorer_.depth())),
         sums_(arena.Take<T>(shape.panels * kWidth, p_.value_width)),
         logits_(arena.Take<T>(kKeyTile, kWidth)),
         spare_(arena.Take<T>(kKeyTile, kWidth)),
-        keys_(arena.Take<T>(kKeyTile, scorer_.key_stride())),
+        keys_(arena.Take<Key>(kKeyTile, scorer_.key_stride())),
         values_(arena, kKeyTile, p_.value_width) {}
 
   // `next` is the task that this worker will probably get next.
@@ -49,7 +53,7 @@ class Block {
     Range seen{0, 0};
     EachPanel<T>(task.rows.size(), [&](int64_t first, int64_t count) {
       State& state = states_[panels];
-      state.queries = queries_ + panels * kWidth * p_.width;
+      state.queries = queries_ + panels * kWidth * scorer_.depth();
       state.sums = sums_ + panels * kWidth * p_.value_width;
       state.panel.Assign(p_, example, first_row + first, count);
       Start(state);
@@ -57,7 +61,7 @@ class Block {
       ++panels;
     });
     const Slice key = p_.key.Select(p_.batch, example), value = p_.value.Select(p_.batch, example);
-    bool foreseen = false;
+    bool prefetched = false;
     EachTile(seen, kKeyTile, [&](Range range) {
       bool staged = false;
       for (State* state = states_; state < states_ + panels; ++state) {
@@ -71,12 +75,12 @@ class Block {
                        range.begin);
           staged = true;
           // Late enough for the cache to keep them, and early enough for them to arrive.
-          if (!foreseen && seen.end - range.end < kKeysAhead) {
-            ForeseeEnd(task, next);
-            foreseen = true;
+          if (!prefetched && seen.end - range.end < kKeysAhead) {
+            PrefetchEnd(task, next);
+            prefetched = true;
           }
-          ForeseeKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}),
-                      {key_head, key_head + 1});
+          PrefetchKeys(prefetcher_, p_, example, seen.Within({range.end, range.end + kKeyTile}),
+                       {key_head, key_head + 1});
         }
         Attend(*state, tile, keys_ + (tile.keys().begin - range.begin) * scorer_.key_stride());
       }
@@ -91,22 +95,23 @@ class Block {
     Softmax<T> softmax;
     Panel<T> panel;
     Dropout<T> dropout;
-    T *queries, *sums;  // [column][lane]
+    Query* queries;
+    T* sums;  // [column][lane]
     bool started;
   };
 
-  void ForeseeEnd(const Task& task, const Task& next) {
+  void PrefetchEnd(const Task& task, const Task& next) {
     const auto rows = [&](const Tensor& tensor, const Task& of) {
-      Foresee(prefetcher_, p_, tensor, of.example,
-              {of.rows.begin / p_.group, CeilDiv(of.rows.end, p_.group)},
-              {of.key_head * p_.group, (of.key_head + 1) * p_.group});
+      Prefetch(prefetcher_, p_, tensor, of.example,
+               {of.rows.begin / p_.group, CeilDiv(of.rows.end, p_.group)},
+               {of.key_head * p_.group, (of.key_head + 1) * p_.group});
     };
     rows(p_.output, task);
     if (next.rows.empty()) return;
     rows(p_.query, next);
     const int64_t first = Max(0, next.rows.begin / p_.group - p_.left_window);
-    ForeseeKeys(prefetcher_, p_, next.example, {first, Min(p_.keys, first + kKeyTile)},
-                {next.key_head, next.key_head + 1});
+    PrefetchKeys(prefetcher_, p_, next.example, {first, Min(p_.keys, first + kKeyTile)},
+                 {next.key_head, next.key_head + 1});
   }
 
   void Start(State& state) const {
@@ -118,7 +123,7 @@ class Block {
     scorer_.PackQueries(state.panel.QueryRows(p_, p_.query, p_.width, starts), state.queries);
   }
 
-  void Attend(State& state, const Tile<T>& tile, const T* keys) {
+  void Attend(State& state, const Tile<T>& tile, const Key* keys) {
     const int64_t count = tile.keys().size(), vectors = state.panel.vectors;
     scorer_.Score(count, keys, vectors, state.queries, logits_, &prefetcher_);
     tile.Finish(logits_, spare_);
@@ -153,14 +158,14 @@ class Block {
   }
 
   const AttentionProblem& p_;
-  Scorer<T> scorer_;
+  Scorer<Product> scorer_;
   State* states_;
-  T *queries_, *sums_, *logits_, *spare_, *keys_;
+  Query* queries_;
+  T *sums_, *logits_, *spare_;
+  Key* keys_;
   Staged<T> values_;
   Prefetcher prefetcher_;
 };
-
-}  // namespace
 
 template <class T>
 void AttendForward(const AttentionProblem& p, const Team& team) {
@@ -175,19 +180,22 @@ void AttendForward(const AttentionProblem& p, const Team& team) {
   const BlockShape shape{p, CeilDiv(panels, Min(panels, Max(blocks_to_fit, blocks_to_share)))};
   const int64_t block_rows = shape.panels * kPanelRows<T>, blocks = CeilDiv(rows, block_rows);
 
-  const Workspaces<Block<T>, BlockShape> workspaces(workers, shape);
   const auto task_at = [&](int64_t index) {
     if (index >= heads * blocks) return Task{};
     // Later rows see more keys under a causal mask, and long tasks should start first.
     const int64_t first = (blocks - 1 - index % blocks) * block_rows, head = index / blocks;
     return Task{head / p.key_heads, head % p.key_heads, {first, Min(first + block_rows, rows)}};
   };
-  team.Run(workers, 1, heads * blocks, [&](int worker, int64_t, int64_t index) {
-    workspaces[worker].Run(task_at(index), task_at(index + workers));
+  WithProduct<T>(p, [&](auto product) {
+    const Workspaces<Block<T, decltype(product)>, BlockShape> workspaces(workers, shape);
+    team.Run(workers, 1, heads * blocks, [&](int worker, int64_t, int64_t index) {
+      workspaces[worker].Run(task_at(index), task_at(index + workers));
+    });
   });
 }
 
-template void AttendForward<float>(const AttentionProblem&, const Team&);
-template void AttendForward<double>(const AttentionProblem&, const Team&);
+}  // namespace
+
+JAX_EXT_DEFINE_KERNEL(AttendForward)
 
 }  // namespace jax_ext::JAX_EXT_ISA

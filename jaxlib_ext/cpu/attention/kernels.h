@@ -1,23 +1,15 @@
-// Attention's kernels for the instruction set being compiled. T is the type computed in.
+// Attention's kernels.
 #pragma once
 
 #include "jaxlib_ext/cpu/attention/problem.h"
-#include "jaxlib_ext/cpu/parallel.h"
-#include "jaxlib_ext/cpu/simd/vector.h"
+#include "jaxlib_ext/cpu/runtime/instruction_set.h"
+#include "jaxlib_ext/cpu/runtime/parallel.h"
 
-namespace jax_ext::JAX_EXT_ISA {
+namespace jax_ext {
 
-// Too few for each key head to fill a vector's lanes. Both passes then sum in another order.
-template <class T>
-bool HasFewRows(const AttentionProblem& problem) {
-  return problem.queries * problem.group < kLanes<T>;
-}
+JAX_EXT_DECLARE_KERNEL(AttendForward, void(const AttentionProblem&, const Team&))
+JAX_EXT_DECLARE_KERNEL(AttendBackward, void(const AttentionProblem&, const Team&))
+// Either pass: the backward one if the problem has `d_output`. It reads no residual.
+JAX_EXT_DECLARE_KERNEL(AttendSmallHeads, void(const AttentionProblem&, const Team&))
 
-template <class T>
-void AttendForward(const AttentionProblem& problem, const Team& team);
-template <class T>
-void AttendFewRows(const AttentionProblem& problem, const Team& team);
-template <class T>
-void AttendBackward(const AttentionProblem& problem, const Team& team);
-
-}  // namespace jax_ext::JAX_EXT_ISA
+}  // namespace jax_ext

@@ -2,8 +2,8 @@
 // tile of keys are stored as [key][lane], so that softmax needs no operation across lanes.
 #pragma once
 
-#include "jaxlib_ext/cpu/attention/problem.h"
-#include "jaxlib_ext/cpu/matmul/pack.h"
+#include "jaxlib_ext/cpu/attention/sight.h"
+#include "jaxlib_ext/cpu/matmul/multiply.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -27,8 +27,8 @@ JAX_EXT_INLINE void EachTile(Range keys, int64_t size, const Function& function)
 }
 
 // Queues some positions of some consecutive heads of a (length, heads, width) tensor.
-inline void Foresee(Prefetcher& prefetcher, const AttentionProblem& p, const Tensor& tensor,
-                    int64_t example, Range positions, Range heads) {
+inline void Prefetch(Prefetcher& prefetcher, const AttentionProblem& p, const Tensor& tensor,
+                     int64_t example, Range positions, Range heads) {
   if (!tensor || positions.empty()) return;
   const Slice slice = tensor.Select(p.batch, example);
   const int64_t head_bytes = tensor.dims[tensor.rank - 1] * SizeOf(tensor.type);
@@ -36,11 +36,11 @@ inline void Foresee(Prefetcher& prefetcher, const AttentionProblem& p, const Ten
                  heads.size() * head_bytes);
 }
 
-inline void ForeseeKeys(Prefetcher& prefetcher, const AttentionProblem& p, int64_t example,
-                        Range keys, Range key_heads) {
+inline void PrefetchKeys(Prefetcher& prefetcher, const AttentionProblem& p, int64_t example,
+                         Range keys, Range key_heads) {
   if (p.page_table) return;
-  Foresee(prefetcher, p, p.key, example, keys, key_heads);
-  Foresee(prefetcher, p, p.value, example, keys, key_heads);
+  Prefetch(prefetcher, p, p.key, example, keys, key_heads);
+  Prefetch(prefetcher, p, p.value, example, keys, key_heads);
 }
 
 // The rows of a batch element are numbered by key head, then position, then head in the group.
@@ -51,7 +51,7 @@ struct Panel {
 
   int64_t example, rows, vectors;
   int64_t position[kWidth], head[kWidth];
-  Range keys[kWidth];  // What the window and the lengths leave to each row.
+  Range keys[kWidth];  // Each row sees none outside its own.
   Range seen_by_any, seen_by_all;
   int64_t offset;  // From a row's position to its place among the keys.
   Slice bias, mask;
@@ -64,21 +64,16 @@ struct Panel {
     example = batch_index, rows = count, vectors = VectorsIn<T>(count);
     bias = p.bias.Select(p.batch, example);
     mask = p.mask.Select(p.batch, example);
-    const int64_t query_length = Number(p, p.query_lengths, p.queries);
-    offset = Number(p, p.query_offsets, 0);
-    const Range valid{Max(0, Number(p, p.key_starts, 0)),
-                      Min(p.keys, Number(p, p.key_lengths, p.keys))};
-    const int64_t left = Clamp(Number(p, p.left_windows, p.left_window), 0, p.left_window);
-    const int64_t right = Clamp(Number(p, p.right_windows, p.right_window), 0, p.right_window);
-    seen_by_any = {0, 0}, seen_by_all = valid;
+    const Sight sight(p, example);
+    offset = sight.offset;
+    seen_by_any = {0, 0}, seen_by_all = {0, p.keys};
 
     int64_t member = first_row % p.group;
     int64_t at = first_row / p.group % p.queries;
     int64_t key_head = first_row / p.group / p.queries;
     for (int row = 0; row < rows; ++row) {
       position[row] = at, head[row] = key_head * p.group + member;
-      keys[row] = valid.Within({at + offset - left, at + offset + right + 1});
-      if (at >= query_length) keys[row] = {0, 0};
+      keys[row] = sight.KeysOf(at);
       seen_by_any = seen_by_any.Spanning(keys[row]);
       seen_by_all = seen_by_all.Within(keys[row]);
       if (++member == p.group) member = 0, ++at;
@@ -145,10 +140,6 @@ struct Panel {
       segment[row] = ids.Element<int32_t>(position[Min(row, rows - 1)]);
       if (row == 0 || segment[row] != segment[row - 1]) run_segment[segment_runs++] = segment[row];
     }
-  }
-
-  int64_t Number(const AttentionProblem& p, const Tensor& tensor, int64_t fallback) const {
-    return tensor ? tensor.Select(p.batch, example).Element<int32_t>() : fallback;
   }
 };
 

@@ -1,9 +1,15 @@
 // One attention call, after its buffers have been checked.
 #pragma once
 
-#include "jaxlib_ext/common/tensor.h"
+#include "jaxlib_ext/ffi/tensor.h"
 
 namespace jax_ext {
+
+// All are optional, and the first four have their operands' shapes.
+struct AttentionGradients {
+  Tensor query, key, value, bias;
+  Tensor row_slopes;  // (T, N, 1): each row's term of its head's slope's gradient.
+};
 
 // Shapes are given after the batch axes. T: queries, S: keys, N: heads, K: key heads.
 struct AttentionProblem {
@@ -11,7 +17,6 @@ struct AttentionProblem {
   int64_t queries, keys, heads, key_heads, width, value_width;
   int64_t group;  // Query heads for each key head.
   Type compute;
-  bool bfloat16_products;  // Whether to multiply queries and keys without widening them.
 
   Tensor query;                       // (T, N, width)
   Tensor key;                         // (S, K, width)
@@ -29,9 +34,12 @@ struct AttentionProblem {
   Tensor page_table;
   int64_t page_size, slots;
 
+  // Optional: for each example and query, a range that holds all the keys of the query's segment.
+  const Range* segment_spans;
+
   // How many keys a query sees on each side of its own position.
   int64_t left_window, right_window;
-  Tensor left_windows, right_windows;  // Optional; (). Further limits, known only at run time.
+  Tensor left_windows, right_windows;  // Optional; (). Further limits, which may be negative.
   // The logit is gain * (scale * query . key + bias / gain). The gain is a power of two that is
   // applied only to differences of logits, so that a huge scale cannot overflow them.
   double scale, gain;
@@ -43,8 +51,8 @@ struct AttentionProblem {
   Tensor row_max, row_sum;
 
   // The backward pass only. All but the first are optional.
-  Tensor d_output, d_log_sum_exp, d_query, d_key, d_value, d_bias;
-  Tensor d_row_slopes;  // (T, N, 1): each row's term of its head's slope's gradient.
+  Tensor d_output, d_log_sum_exp;
+  AttentionGradients d;
   // (N, T, 1): what a first pass found each row's logits' gradients to sum to.
   Tensor row_residuals;
 };

@@ -2,7 +2,8 @@
 
 #include <cstring>
 
-#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/attention/sight.h"
+#include "jaxlib_ext/cpu/runtime/scratch.h"
 
 namespace jax_ext {
 namespace {
@@ -17,10 +18,6 @@ constexpr int64_t kMaxLaneBytes = 16 << 20;
 constexpr Tensor AttentionGradients::* kGradients[] = {
     &AttentionGradients::query, &AttentionGradients::key, &AttentionGradients::value,
     &AttentionGradients::bias, &AttentionGradients::row_slopes};
-
-AttentionGradients GradientsOf(const AttentionProblem& p) {
-  return {p.d_query, p.d_key, p.d_value, p.d_bias, p.d_row_slopes};
-}
 
 int64_t EvenChunk(int64_t length, int64_t limit) {
   length = Max(length, 1);
@@ -43,14 +40,13 @@ int64_t BackwardSchedule::AxisSize(int axis) const {
 
 bool BackwardSchedule::Broadcasts(const Tensor& gradient, int axis) const {
   if (!gradient || AxisSize(axis) == 1) return false;
-  const bool has_axis = axis < p_.batch.rank || gradient.name == p_.d_bias.name;
+  const bool has_axis = axis < p_.batch.rank || gradient.name == p_.d.bias.name;
   return has_axis && gradient.dims[axis] == 1;
 }
 
 bool BackwardSchedule::IsShared(int axis) const {
-  const AttentionGradients gradients = GradientsOf(p_);
   for (auto member : kGradients) {
-    if (Broadcasts(gradients.*member, axis)) return true;
+    if (Broadcasts(p_.d.*member, axis)) return true;
   }
   return false;
 }
@@ -88,13 +84,12 @@ BackwardSchedule::BackwardSchedule(const AttentionProblem& p, const Team& team)
   key_chunk_ = EvenChunk(p.keys, limit);
   // All of a head's pairs add to one number when the bias has one: leave one pair in each round.
   const bool one_bias =
-      p.d_bias && p.d_bias.dims[p.d_bias.rank - 1] == 1 && p.d_bias.dims[p.d_bias.rank - 2] == 1;
+      p.d.bias && p.d.bias.dims[p.d.bias.rank - 1] == 1 && p.d.bias.dims[p.d.bias.rank - 2] == 1;
   query_chunk_ = one_bias ? Max(p.queries, 1) : EvenChunk(p.queries, limit);
   query_chunks_ = CeilDiv(p.queries, query_chunk_), key_chunks_ = CeilDiv(p.keys, key_chunk_);
 
-  const AttentionGradients gradients = GradientsOf(p);
   for (auto member : kGradients) {
-    if (IsShared(gradients.*member)) lane_bytes_ += (gradients.*member).Bytes();
+    if (IsShared(p.d.*member)) lane_bytes_ += (p.d.*member).Bytes();
   }
   tasks_ = separate_heads_ * Min(query_chunks_, key_chunks_);
   if (p.group == 0 || sharing_heads_ == 0) tasks_ = 0;
@@ -103,15 +98,52 @@ BackwardSchedule::BackwardSchedule(const AttentionProblem& p, const Team& team)
         Min(Min(sharing_heads_, CeilDiv(kEnoughTasks, tasks_)), 1 + kMaxLaneBytes / lane_bytes_);
   }
   tasks_ *= lanes_;
-  owns_queries_ = tasks_ > 0 && key_chunks_ == 1 && !IsShared(p.d_query);
-  owns_keys_ = tasks_ > 0 && query_chunks_ == 1 && !IsShared(p.d_key) && !IsShared(p.d_value);
+  owns_queries_ = tasks_ > 0 && key_chunks_ == 1 && !IsShared(p.d.query);
+  owns_keys_ = tasks_ > 0 && query_chunks_ == 1 && !IsShared(p.d.key) && !IsShared(p.d.value);
   workers_ = team.WorkersFor(2.5 * ForwardWork(p), tasks_);
+}
+
+// For each example and chunk of queries, the chunks of keys that it may see. There are none if a
+// pair owns gradients, since it must then run to write them.
+std::vector<Range> BackwardSchedule::Reaches() const {
+  std::vector<Range> reaches;
+  if (tasks_ == 0 || owns_queries_ || owns_keys_) return reaches;
+  reaches.reserve(p_.batch.size * query_chunks_);
+  for (int64_t example = 0; example < p_.batch.size; ++example) {
+    const Sight sight(p_, example);
+    for (int64_t first = 0; first < p_.queries; first += query_chunk_) {
+      Range keys{0, 0};
+      for (int64_t query = first; query < Min(p_.queries, first + query_chunk_); ++query) {
+        keys = keys.Spanning(sight.KeysOf(query));
+      }
+      reaches.push_back(keys.empty()
+                            ? Range{0, 0}
+                            : Range{keys.begin / key_chunk_, CeilDiv(keys.end, key_chunk_)});
+    }
+  }
+  return reaches;
+}
+
+std::vector<int64_t> BackwardSchedule::LiveRounds(const std::vector<Range>& reaches) const {
+  const int64_t rounds = tasks_ > 0 ? Max(query_chunks_, key_chunks_) : 0;
+  std::vector<bool> is_live(rounds, reaches.empty());
+  for (size_t index = 0; index < reaches.size(); ++index) {
+    for (int64_t key = reaches[index].begin; key < reaches[index].end; ++key) {
+      const int64_t ahead = key - static_cast<int64_t>(index) % query_chunks_;
+      is_live[(rounds + (query_chunks_ <= key_chunks_ ? ahead : -ahead)) % rounds] = true;
+    }
+  }
+  std::vector<int64_t> live;
+  for (int64_t round = 0; round < rounds; ++round) {
+    if (is_live[round]) live.push_back(round);
+  }
+  return live;
 }
 
 void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
   const Scratch copies(lanes_ - 1, lane_bytes_);
   const auto gradients_of_lane = [&](int64_t lane) {
-    AttentionGradients gradients = GradientsOf(p_);
+    AttentionGradients gradients = p_.d;
     char* next = lane > 0 ? copies.Share(lane - 1) : nullptr;
     for (auto member : kGradients) {
       if (lane == 0 || !IsShared(gradients.*member)) continue;
@@ -124,7 +156,7 @@ void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
   // Calls function(total, part, begin, end) on one task's share of every copy of every gradient.
   const int64_t tasks = Max(tasks_, 1);
   const auto each_share = [&](int64_t task, const auto& function) {
-    AttentionGradients totals = GradientsOf(p_);
+    AttentionGradients totals = p_.d;
     if (owns_queries_) totals.query = {};
     if (owns_keys_) totals.key = totals.value = {};
     for (int64_t lane = 0; lane < lanes_; ++lane) {
@@ -145,32 +177,34 @@ void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
     if (part != total) (element == 4 ? AddTo<float> : AddTo<double>)(total, part, begin, end);
   };
 
-  const int64_t rounds = tasks_ > 0 ? Max(query_chunks_, key_chunks_) : 0;
+  const std::vector<Range> reaches = Reaches();
+  const std::vector<int64_t> live_rounds = LiveRounds(reaches);
+  const int64_t rounds = live_rounds.size();
   const auto meet = [&](int worker, int64_t round, int64_t task) {
     const int64_t heads = separate_heads_ * lanes_;
-    const int64_t chunk = task / heads, partner = (round + rounds - chunk) % rounds;
+    const int64_t chunk = task / heads, partner = (chunk + round) % Max(query_chunks_, key_chunks_);
     const bool fewer_queries = query_chunks_ <= key_chunks_;
+    const int64_t query = fewer_queries ? chunk : partner, key = fewer_queries ? partner : chunk;
     ChunkPair pair;
-    pair.first_query = (fewer_queries ? chunk : partner) * query_chunk_;
-    pair.first_key = (fewer_queries ? partner : chunk) * key_chunk_;
+    pair.first_query = query * query_chunk_, pair.first_key = key * key_chunk_;
     pair.end_query = Min(p_.queries, pair.first_query + query_chunk_);
     pair.end_key = Min(p_.keys, pair.first_key + key_chunk_);
-    const bool apart = pair.first_key >= pair.end_query + p_.right_window ||
-                       pair.end_key <= pair.first_query - p_.left_window;
-    if (apart && !p_.query_offsets && !owns_queries_ && !owns_keys_) return;
     pair.owns_queries = owns_queries_, pair.owns_keys = owns_keys_;
     const int64_t lane = task % lanes_;
     pair.gradients = gradients_of_lane(lane);
     for (int64_t sharing = lane; sharing < sharing_heads_; sharing += lanes_) {
       Locate(task % heads / lanes_, sharing, pair);
-      add(worker, pair);
+      const Range own{key, key + 1};
+      if (reaches.empty() || !own.Within(reaches[pair.example * query_chunks_ + query]).empty()) {
+        add(worker, pair);
+      }
     }
   };
 
   team_.Run(workers_, 1 + rounds + (lanes_ > 1), tasks,
             [&](int worker, int64_t phase, int64_t task) {
               if (phase == 0) return each_share(task, zero);
-              if (phase <= rounds) return meet(worker, phase - 1, task);
+              if (phase <= rounds) return meet(worker, live_rounds[phase - 1], task);
               each_share(task, gather);
             });
 }

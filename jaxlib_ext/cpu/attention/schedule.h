@@ -2,19 +2,18 @@
 // each element's terms are added in an order that does not depend on the number of threads.
 //
 // A head is one key head of one batch element. Its queries and keys are cut into chunks, and in
-// round r query chunk i meets key chunk r - i, modulo the number of rounds. Heads that share a
+// round r chunk i of the shorter side meets chunk i + r of the other, modulo their number. Windows
+// and documents lie along few such diagonals, and the other rounds are left out. Heads that share a
 // gradient, because it is broadcast over them, take turns inside a task. To keep some parallelism
 // they are dealt into a few lanes, each with its own copy of the shared gradients.
 #pragma once
 
+#include <vector>
+
 #include "jaxlib_ext/cpu/attention/problem.h"
-#include "jaxlib_ext/cpu/parallel.h"
+#include "jaxlib_ext/cpu/runtime/parallel.h"
 
 namespace jax_ext {
-
-struct AttentionGradients {
-  Tensor query, key, value, bias, row_slopes;
-};
 
 // One head's chunk of queries against one of its chunks of keys.
 struct ChunkPair {
@@ -34,7 +33,7 @@ class BackwardSchedule {
   // The most keys in a ChunkPair.
   int64_t key_chunk() const { return key_chunk_; }
 
-  // Zeroes the gradients, and calls add(worker, pair) for every pair that the window allows.
+  // Zeroes the gradients, and calls add(worker, pair) for every pair in which a key may be seen.
   void Run(Callback<int, const ChunkPair&> add) const;
 
  private:
@@ -43,6 +42,8 @@ class BackwardSchedule {
   bool IsShared(int axis) const;
   bool IsShared(const Tensor& gradient) const;
   void Locate(int64_t separate_index, int64_t sharing_index, ChunkPair& pair) const;
+  std::vector<Range> Reaches() const;
+  std::vector<int64_t> LiveRounds(const std::vector<Range>& reaches) const;
 
   const AttentionProblem& p_;
   const Team& team_;

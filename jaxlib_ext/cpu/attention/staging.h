@@ -1,8 +1,8 @@
-// Contiguous copies of keys or values, in the type computed in.
+// Contiguous copies of keys, values, queries or cotangents, in the type computed in.
 #pragma once
 
 #include "jaxlib_ext/cpu/attention/panel.h"
-#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/runtime/scratch.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -53,6 +53,22 @@ class Staged {
         for (int64_t column = 0; column < width_; ++column) {
           if (__builtin_isfinite(values[column])) continue;
           sums[row * row_stride + column * column_stride] += values[column];
+        }
+      }
+    }
+  }
+
+  // The same for the transposed product, when this holds a panel's rows: adds them to
+  // sums[key * stride() + column] wherever weights[key][row] is not 0.
+  [[gnu::noinline]] void SpreadLeftOut(int64_t keys, const T* weights, T* sums) const {
+    for (int64_t row = held_.begin; row < held_.end; ++row) {
+      const T* values = Exact(row);
+      if (std::memcmp(values, Finite(row), width_ * sizeof(T)) == 0) continue;
+      for (int64_t key = 0; key < keys; ++key) {
+        const T weight = weights[key * kPanelRows<T> + row];
+        for (int64_t column = 0; weight != 0 && column < width_; ++column) {
+          if (__builtin_isfinite(values[column])) continue;
+          sums[key * stride_ + column] += weight * values[column];
         }
       }
     }

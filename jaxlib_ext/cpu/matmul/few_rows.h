@@ -4,6 +4,7 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/matmul/pack.h"
+#include "jaxlib_ext/cpu/matmul/prefetch.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/matmul/pack.h"
-#include "jaxlib_ext/cpu/parallel.h"
+#include "jaxlib_ext/cpu/runtime/parallel.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 

@@ -1,7 +1,7 @@
 #include "jaxlib_ext/cpu/matmul/large.h"
 
 #include "jaxlib_ext/cpu/matmul/panels.h"
-#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/runtime/scratch.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 namespace {

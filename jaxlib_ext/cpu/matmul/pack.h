@@ -2,11 +2,26 @@
 // products work on.
 #pragma once
 
-#include "jaxlib_ext/common/tensor.h"
-#include "jaxlib_ext/cpu/matmul/multiply.h"
 #include "jaxlib_ext/cpu/simd/storage.h"
+#include "jaxlib_ext/ffi/tensor.h"
 
 namespace jax_ext::JAX_EXT_ISA {
+
+// A matrix that is read one element at a time, so that either axis may be the contiguous one.
+template <class T>
+struct Scalars {
+  const T* data;
+  int64_t row_stride, column_stride;
+};
+
+// A matrix whose rows are padded to whole vectors.
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride;
+};
+
+enum class Update { kOverwrite, kAdd };
 
 // Rows in a caller's buffer: listed one by one in `starts`, or else evenly spaced from `first`.
 // A null start reads as zeros and is not written.

@@ -1,61 +1,71 @@
-// Products of bfloat16 matrices by AVX512-BF16, which multiplies two steps of depth at once. Each
-// product is exact and the sums are float32. A float here holds the bits of two neighbours in
-// depth.
+// The product of bfloat16 matrices that multiplies two steps of depth at once, for builds with
+// kHasPairProducts. Each product is exact and the sums are float32.
 #pragma once
 
-#include "jaxlib_ext/cpu/matmul/pack.h"
+#include "jaxlib_ext/cpu/matmul/multiply.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
-#if defined(JAX_EXT_ISA_AVX512)
-// Whether this build has the code. Whether the processor can run it is a question for run time.
+// The bits of two neighbours in depth, with the first in the lower half.
+enum class Bfloat16Pair : uint32_t {};
+
+// T is float. As a template, it is compiled only in the builds that use it.
 template <class T>
-constexpr bool kHasPairs = sizeof(T) == 4;
+struct PairedProduct {
+  static constexpr Type kStored = Type::kBfloat16;
+  using PackedA = Bfloat16Pair;
+  using PackedB = Bfloat16Pair;
+  using Sum = T;
+  static constexpr int kPackedDepth = 2;
 
-// By name, so that the rest of the build cannot come to need the extension.
-JAX_EXT_INLINE Vector<float> AddPairProducts(const float* a, Vector<float> b, Vector<float> sum) {
-  int32_t pair;
-  std::memcpy(&pair, a, sizeof pair);
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(pair)), "v"(b));
-  return sum;
-}
-#else
-template <class T>
-constexpr bool kHasPairs = false;
-#endif
+  static void PackA(StoredRows from, Rows<Bfloat16Pair> to) {
+    for (int64_t row = 0; row < from.count; ++row) {
+      const char* start = from[row];
+      for (int64_t column = 0; column < from.width; column += 2 * kLanes<T>) {
+        const auto pairs = start ? Read(Unconverted{}, start, column, from.width) : Bits<T>{};
+        std::memcpy(to.data + row * to.stride + column / 2, &pairs, sizeof pairs);
+      }
+    }
+  }
 
-// c = factor * a b, where `depth` counts pairs and there are at most kPanelVectors vectors.
-void MultiplyPairs(int64_t rows, int64_t vectors, int64_t depth, const Scalars<float>& a,
-                   Rows<const float> b, Rows<float> c, float factor, Prefetcher* prefetcher);
+  // The scale is a power of two, or 0, so that bfloat16 can hold the results.
+  static void PackB(StoredRows from, Rows<Bfloat16Pair> to, T scale) {
+    constexpr int64_t kDepth = 128;
+    alignas(64) T wide[(kDepth + 1) * kLanes<T>];  // With room for the last step's partner.
+    const auto bits = [&](int64_t step) { return BitCast<Bits<T>>(Load(wide + step * kLanes<T>)); };
+    for (int64_t lane = 0; lane < from.count; lane += kLanes<T>) {
+      for (int64_t first = 0; first < from.width; first += kDepth) {
+        const Range steps{first, Min(from.width, first + kDepth)};
+        Pack<T>::Transposed(from.Block({lane, Min(from.count, lane + kLanes<T>)}, steps),
+                            {wide, kLanes<T>}, scale);
+        Store(wide + steps.size() * kLanes<T>, Vector<T>{});
+        for (int64_t i = 0; i < steps.size(); i += 2) {
+          const Bits<T> pairs = bits(i) >> 16 | (bits(i + 1) & 0xffff0000);
+          std::memcpy(to.data + (first + i) / 2 * to.stride + lane, &pairs, sizeof pairs);
+        }
+      }
+    }
+  }
 
-// Copies rows of bfloat16, padded with zeros.
-inline void CopyPairs(StoredRows from, Rows<float> to) {
-  struct Raw16 {
+  static JAX_EXT_INLINE Vector<T> Step(const Bfloat16Pair* a, const Bfloat16Pair* b,
+                                       Vector<T> sum) {
+    Bits<T> pairs;
+    std::memcpy(&pairs, b, sizeof pairs);
+    return AddPairProducts(Splat(static_cast<uint32_t>(*a)), pairs, sum);
+  }
+  template <class EachSum>
+  JAX_EXT_INLINE void Finish(const EachSum& each_sum) const {
+    if (factor != 1) each_sum([&](Vector<T>& sum, int, int) { sum *= factor; });
+  }
+
+  T factor = 1;  // Of the whole product.
+
+ private:
+  struct Unconverted {
     using Element = uint16_t;
-    using Raw = Vector<float>;
-    static JAX_EXT_INLINE Raw Widen(Raw raw) { return raw; }
+    using Raw = Vector<uint16_t>;
+    static JAX_EXT_INLINE Bits<T> Widen(Raw raw) { return BitCast<Bits<T>>(raw); }
   };
-  for (int64_t row = 0; row < from.count; ++row) {
-    const char* start = from[row];
-    for (int64_t column = 0; column < from.width; column += 2 * kLanes<float>) {
-      Store(to.data + row * to.stride + column / 2,
-            start ? Read(Raw16{}, start, column, from.width) : Vector<float>{});
-    }
-  }
-}
-
-// Joins each two rows of floats that bfloat16 can hold into one, in place.
-inline void JoinPairs(Rows<float> matrix, int64_t rows, int64_t vectors) {
-  const auto bits = [&](int64_t row, int64_t column) {
-    if (row == rows) return Bits<float>{};
-    return BitCast<Bits<float>>(Load(matrix.data + row * matrix.stride + column));
-  };
-  for (int64_t row = 0; row < rows; row += 2) {
-    for (int64_t column = 0; column < vectors * kLanes<float>; column += kLanes<float>) {
-      const Bits<float> pair = bits(row, column) >> 16 | (bits(row + 1, column) & 0xffff0000);
-      Store(matrix.data + row / 2 * matrix.stride + column, BitCast<Vector<float>>(pair));
-    }
-  }
-}
+};
 
 }  // namespace jax_ext::JAX_EXT_ISA

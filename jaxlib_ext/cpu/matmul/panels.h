@@ -1,14 +1,16 @@
 // A right-hand matrix that is used many times, stored as panels that each read straight through.
 #pragma once
 
-#include "jaxlib_ext/cpu/matmul/pack.h"
+#include "jaxlib_ext/cpu/matmul/multiply.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
-// A view of depth * vectors * kLanes<T> elements.
-template <class T>
+// A view of depth * vectors * kLanes<T> packed elements.
+template <class T, class Product = PlainProduct<T>>
 struct Panels {
-  T* data;
+  using Packed = typename Product::PackedB;
+
+  Packed* data;
   int64_t depth, vectors;
   int64_t panel_vectors = kPanelVectors;
 
@@ -21,11 +23,11 @@ struct Panels {
     };
     return {panel == 0 ? 0 : end_of(panel - 1), end_of(panel)};
   }
-  Rows<T> Panel(Range columns) const { return {data + columns.begin * depth, columns.size()}; }
+  Rows<Packed> Panel(Range columns) const { return {data + columns.begin * depth, columns.size()}; }
 
-  // Fills the panels in `which` from a matrix with a row for each step of depth.
+  // Fills the plain product's panels in `which` from a matrix with a row for each step of depth.
   void Fill(StoredRows from, Range which) const {
-    // A few rows at a time: the processor foresees only so many streams.
+    // A few rows at a time: the processor prefetches only so many streams.
     constexpr int64_t kStreams = 16;
     for (int64_t first = 0; first < depth; first += kStreams) {
       const Range rows{first, Min(depth, first + kStreams)};
@@ -39,19 +41,21 @@ struct Panels {
   }
 
   // c = a times this, or c += that.
-  void MultiplyInto(int64_t rows, Scalars<T> a, Rows<T> c, Update update) const {
+  void MultiplyInto(int64_t rows, Scalars<typename Product::PackedA> a, Rows<T> c,
+                    Update update) const {
     // Deeper panels would leave the second-level cache, and their sums would be less accurate.
     constexpr int64_t kMaxDepth = 768;
     const int64_t block = depth <= kMaxDepth ? depth : CeilDiv(depth, CeilDiv(depth, kMaxDepth));
     for (int64_t panel = 0; panel * panel_vectors < vectors; ++panel) {
       const Range columns = Columns(panel);
-      const Rows<T> b = Panel(columns);
+      const Rows<Packed> b = Panel(columns);
       int64_t first = 0;
       do {
-        MultiplyStreamed<T>(rows, columns.size() / kLanes<T>, Min(block, depth - first),
-                            {a.data + first * a.column_stride, a.row_stride, a.column_stride},
-                            {b.data + first * b.stride, b.stride},
-                            {c.data + columns.begin, c.stride}, first == 0 ? update : Update::kAdd);
+        MultiplyStreamed<T, Product>(
+            rows, columns.size() / kLanes<T>, Min(block, depth - first),
+            {a.data + first * a.column_stride, a.row_stride, a.column_stride},
+            {b.data + first * b.stride, b.stride}, {c.data + columns.begin, c.stride},
+            first == 0 ? update : Update::kAdd);
       } while ((first += block) < depth);
     }
   }

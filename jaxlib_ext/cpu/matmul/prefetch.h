@@ -1,5 +1,5 @@
 // Fetches memory that will soon be needed, a little at a time, while products keep the core busy.
-// Attention's rows are too short and too far apart for the processor to foresee.
+// Attention's rows are too short and too far apart for the processor to prefetch.
 #pragma once
 
 #include "jaxlib_ext/cpu/simd/vector.h"

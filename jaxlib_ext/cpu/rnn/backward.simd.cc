@@ -19,12 +19,11 @@ struct Step : Lanes<T> {
   int64_t units;
 
   template <class Cell>
-  JAX_EXT_INLINE void RunFirstStage(Cell cell) const {
+  JAX_EXT_INLINE void Run(Cell cell, int64_t stage) const {
+    if constexpr (Cell::kTraits.stages() == 2) {
+      if (stage == 1) return cell.SecondBackward(*this);
+    }
     cell.Backward(*this);
-  }
-  template <class Cell>
-  JAX_EXT_INLINE void RunSecondStage(Cell cell) const {
-    cell.SecondBackward(*this);
   }
 
   JAX_EXT_INLINE Vector<T> Saved(int plane) const { return this->Get(saved + plane * units); }
@@ -54,12 +53,10 @@ struct Buffers {
 };
 
 template <class T>
-class Backward {
+class Backward : Plan {
  public:
   Backward(Arena& arena, const Plan& plan)
-      : p_(plan.p),
-        sequences_(plan.sequences),
-        partition_(plan.partition),
+      : Plan(plan),
         columns_(Max(partition_.most_units, partition_.most_outputs)),
         gates_(arena, plan),
         hidden_panels_(arena, plan, p_.traits.first_stage_gates() * p_.units,
@@ -69,15 +66,14 @@ class Backward {
         carried_(arena, plan, p_.outputs),
         memory_(arena, plan, p_.traits.has_memory ? p_.units : 0),
         incoming_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
-        between_(arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, p_.directions * p_.outputs)) {
-  }
+        between_(arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, p_.OutputWidth())) {}
 
-  void Run(Sequences& sequences, const Team& team) {
-    io_ = {sequences.Steps(p_.x),      sequences.Steps(p_.saved),  sequences.Steps(p_.d_y),
-           sequences.States(p_.d_h_n), sequences.States(p_.d_c_n), sequences.Steps(p_.d_x),
-           sequences.States(p_.d_h_0), sequences.States(p_.d_c_0)};
-    if (p_.layers > 1) io_.between = sequences.Over(between_, p_.directions * p_.outputs);
-    sequences.ZeroPadding(io_.d_x, {0, sequences.count}, p_.inputs);
+  void Run(const Team& team) {
+    io_ = {sequences_.Steps(p_.x),      sequences_.Steps(p_.saved),  sequences_.Steps(p_.d_y),
+           sequences_.States(p_.d_h_n), sequences_.States(p_.d_c_n), sequences_.Steps(p_.d_x),
+           sequences_.States(p_.d_h_0), sequences_.States(p_.d_c_0)};
+    if (p_.layers > 1) io_.between = sequences_.Over(between_, p_.OutputWidth());
+    sequences_.ZeroPadding(io_.d_x, {0, sequences_.count}, p_.inputs);
     const int64_t stages = p_.traits.stages(), turns = 2 + stages * sequences_.longest;
     for (layer_ = p_.layers - 1; layer_ >= 0; --layer_) {
       partition_.Run(1, turns, [&](int worker, int64_t, const Task& task, int64_t turn) {
@@ -110,12 +106,10 @@ class Backward {
       panels.Fill(matrix.Block({0, panels.depth}, columns),
                   Share(panels.count(), partition_.slices, task.slice));
     };
-    const WeightOffsets offsets = p_.Offsets(layer_, task.direction);
-    fill(HiddenPanels(task),
-         WeightRows(sequences_.weights, offsets.hidden, p_.traits.gates * p_.units, p_.outputs),
-         task.outputs);
+    const Slice* weights = sequences_.Weights(layer_, task.direction);
+    fill(HiddenPanels(task), FirstMatrix(p_, weights), task.outputs);
     if (p_.traits.stages() == 2) {
-      fill(SecondPanels(task), SecondMatrix(p_, sequences_.weights, offsets), task.units);
+      fill(SecondPanels(task), SecondMatrix(p_, weights), task.units);
     }
     carried_.Read(task, task.outputs, io_.d_h_n, StateIndex(task));
     if (p_.traits.has_memory) memory_.Read(task, task.units, io_.d_c_n, StateIndex(task));
@@ -174,9 +168,6 @@ class Backward {
     }
   }
 
-  const RnnProblem& p_;
-  const Sequences& sequences_;
-  const Partition& partition_;
   const int64_t columns_;
   const GateGradients<T> gates_;
   const PanelStore<T> hidden_panels_, second_panels_;
@@ -186,16 +177,15 @@ class Backward {
   int64_t layer_ = 0;
 };
 
-}  // namespace
-
 template <class T>
 void RecurBackward(const RnnProblem& p, Sequences& sequences, const Team& team) {
   const Partition partition(p, sequences, kLanes<T>, team);
   const Plan plan{p, sequences, partition};
-  Workspaces<Backward<T>, Plan>(1, plan)[0].Run(sequences, team);
+  Workspaces<Backward<T>, Plan>(1, plan)[0].Run(team);
 }
 
-template void RecurBackward<float>(const RnnProblem&, Sequences&, const Team&);
-template void RecurBackward<double>(const RnnProblem&, Sequences&, const Team&);
+}  // namespace
+
+JAX_EXT_DEFINE_KERNEL(RecurBackward)
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -24,12 +24,11 @@ struct Step : Lanes<T> {
   int64_t units;
 
   template <class Cell>
-  JAX_EXT_INLINE void RunFirstStage(Cell cell) const {
+  JAX_EXT_INLINE void Run(Cell cell, int64_t stage) const {
+    if constexpr (Cell::kTraits.stages() == 2) {
+      if (stage == 1) return cell.SecondForward(*this);
+    }
     cell.Forward(*this);
-  }
-  template <class Cell>
-  JAX_EXT_INLINE void RunSecondStage(Cell cell) const {
-    cell.SecondForward(*this);
   }
 
   JAX_EXT_INLINE Vector<T> At(const T* planes, int plane) const {
@@ -63,12 +62,10 @@ struct Buffers {
 };
 
 template <class T>
-class Forward {
+class Forward : Plan {
  public:
   Forward(Arena& arena, const Plan& plan)
-      : p_(plan.p),
-        sequences_(plan.sequences),
-        partition_(plan.partition),
+      : Plan(plan),
         in_place_(sequences_.tokens <= kMaxTokensInPlace),
         two_stages_(p_.traits.stages() == 2),
         widest_(Padded<T>(Max(p_.inputs, p_.InputWidth(p_.layers - 1)))),
@@ -87,17 +84,17 @@ class Forward {
         gathered_(arena.Take<T>(partition_.workers * chunk_rows_, widest_)),
         products_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
         zeros_(arena.Take<T>(columns_)),
-        between_width_(p_.saved ? 0 : p_.directions * p_.outputs),
+        between_width_(p_.saved ? 0 : p_.OutputWidth()),
         between_{arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, between_width_),
                  arena.Take<T>(p_.layers > 2 ? sequences_.tokens : 0, between_width_)} {}
 
-  void Run(Sequences& sequences) {
+  void Run() {
     Fill(zeros_, columns_, T{0});
-    io_ = {sequences.Steps(p_.x),    sequences.Steps(p_.y),    sequences.States(p_.h_0),
-           sequences.States(p_.c_0), sequences.States(p_.h_n), sequences.States(p_.c_n),
-           sequences.Steps(p_.saved)};
+    io_ = {sequences_.Steps(p_.x),    sequences_.Steps(p_.y),    sequences_.States(p_.h_0),
+           sequences_.States(p_.c_0), sequences_.States(p_.h_n), sequences_.States(p_.c_n),
+           sequences_.Steps(p_.saved)};
     for (int i = 0; i < Min(2, p_.layers - 1); ++i)
-      io_.between[i] = sequences.Over(between_[i], between_width_);
+      io_.between[i] = sequences_.Over(between_[i], between_width_);
     const int64_t stages = p_.traits.stages(), turns = 2 + stages * sequences_.longest;
     partition_.Run(p_.layers, turns,
                    [&](int worker, int64_t layer, const Task& task, int64_t turn) {
@@ -128,28 +125,18 @@ class Forward {
   }
 
   GateWeights<T> InputWeights(int64_t layer, const Task& task) const {
-    const StoredRows matrix =
-        WeightRows(sequences_.weights, p_.Offsets(layer, task.direction).input,
-                   p_.traits.gates * p_.units, p_.InputWidth(layer));
+    const StoredRows matrix = WeightRows(sequences_.Weights(layer, task.direction)[kInput],
+                                         p_.traits.gates * p_.units, p_.InputWidth(layer));
     return {matrix, p_.traits.gates, task.units, input_panels_, task, in_place_};
   }
   GateWeights<T> StageWeights(int64_t layer, const Task& task, int64_t stage) const {
-    const WeightOffsets offsets = p_.Offsets(layer, task.direction);
+    const Slice* weights = sequences_.Weights(layer, task.direction);
     if (stage == 1) {
-      return {SecondMatrix(p_, sequences_.weights, offsets),
-              1,
-              task.outputs,
-              second_panels_,
-              task,
-              in_place_};
+      const StoredRows matrix = SecondMatrix(p_, weights);
+      return {matrix, 1, task.outputs, second_panels_, task, in_place_};
     }
-    const int gates = p_.traits.first_stage_gates();
-    return {WeightRows(sequences_.weights, offsets.hidden, gates * p_.units, p_.outputs),
-            gates,
-            task.units,
-            hidden_panels_,
-            task,
-            in_place_};
+    const StoredRows matrix = FirstMatrix(p_, weights);
+    return {matrix, p_.traits.first_stage_gates(), task.units, hidden_panels_, task, in_place_};
   }
   T* Bias(const Task& task, int which) const {
     return biases_ + (task.index * 2 + which) * columns_;
@@ -160,12 +147,11 @@ class Forward {
     for (int stage = 0; stage < p_.traits.stages(); ++stage) {
       StageWeights(layer, task, stage).Prepare(partition_.slices, task.slice);
     }
-    const WeightOffsets offsets = p_.Offsets(layer, task.direction);
+    const Slice* weights = sequences_.Weights(layer, task.direction);
     Fill(Bias(task, 0), 2 * columns_, T{0});
     for (int which = 0; which < 2 && p_.has_biases; ++which) {
       const StoredRows bias =
-          WeightRows(sequences_.weights, which ? offsets.hidden_bias : offsets.input_bias,
-                     p_.traits.gates, p_.units);
+          WeightRows(weights[which ? kHiddenBias : kInputBias], p_.traits.gates, p_.units);
       Pack<T>::Copy(bias.Block({0, bias.count}, task.units),
                     {Bias(task, which), task.units.size()});
     }
@@ -175,7 +161,7 @@ class Forward {
     if (two_stages_) passed_.Read(task, task.units, {}, 0);
     cursors_[task.index].rows = {0, 0};
     if (layer == 0 && task.direction == 0 && task.part == 0) {
-      sequences_.ZeroPadding(io_.y, task.ranks, p_.directions * p_.outputs);
+      sequences_.ZeroPadding(io_.y, task.ranks, p_.OutputWidth());
       sequences_.ZeroPadding(io_.saved, task.ranks, p_.SavedWidth());
     }
   }
@@ -264,9 +250,6 @@ class Forward {
     });
   }
 
-  const RnnProblem& p_;
-  const Sequences& sequences_;
-  const Partition& partition_;
   const bool in_place_, two_stages_;
   const int64_t widest_, columns_, chunk_rows_;
   const PanelStore<T> input_panels_, hidden_panels_, second_panels_;
@@ -279,16 +262,15 @@ class Forward {
   Buffers io_;
 };
 
-}  // namespace
-
 template <class T>
 void RecurForward(const RnnProblem& p, Sequences& sequences, const Team& team) {
   const Partition partition(p, sequences, kLanes<T>, team);
   const Plan plan{p, sequences, partition};
-  Workspaces<Forward<T>, Plan>(1, plan)[0].Run(sequences);
+  Workspaces<Forward<T>, Plan>(1, plan)[0].Run();
 }
 
-template void RecurForward<float>(const RnnProblem&, Sequences&, const Team&);
-template void RecurForward<double>(const RnnProblem&, Sequences&, const Team&);
+}  // namespace
+
+JAX_EXT_DEFINE_KERNEL(RecurForward)
 
 }  // namespace jax_ext::JAX_EXT_ISA

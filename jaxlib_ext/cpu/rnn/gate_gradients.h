@@ -7,11 +7,10 @@
 namespace jax_ext::JAX_EXT_ISA {
 
 template <class T>
-class GateGradients {
+class GateGradients : Plan {
  public:
   GateGradients(Arena& arena, const Plan& plan)
-      : p_(plan.p),
-        sequences_(plan.sequences),
+      : Plan(plan),
         gate_rows_(p_.traits.gates * p_.units),
         width_(StageOffset(0) + gate_rows_ +
                (p_.traits.second_stage == SecondStage::kProjection ? p_.outputs : 0)),
@@ -45,16 +44,15 @@ class GateGradients {
       return ListedRows(series.type, tokens, columns, token_table - tokens);
     };
     // W_ih's rows in the order of the planes.
-    const auto input_rows = [&](const Slice& flat, int64_t offset) {
-      const StoredRows matrix = WeightRows(flat, offset, gate_rows_, width);
+    const auto input_rows = [&](const Slice& part) {
+      const StoredRows matrix = WeightRows(part, gate_rows_, width);
       for (int64_t row = 0; row < gate_rows_; ++row)
         weight_table[(row + StageOffset(0)) % gate_rows_] = matrix[row];
       weight_table += gate_rows_;
-      return ListedRows(flat.type, gate_rows_, width, weight_table - gate_rows_);
+      return ListedRows(part.type, gate_rows_, width, weight_table - gate_rows_);
     };
     const StoredRows inputs = token_rows(input, width);
     const StoredRows d_inputs = d_input ? token_rows(d_input, width) : StoredRows{};
-    const Slice& d_weights = sequences_.d_weights;
     const Update update = sequences_.first_use ? Update::kOverwrite : Update::kAdd;
 
     // One direction at a time, because both add to the input's gradient.
@@ -63,29 +61,31 @@ class GateGradients {
         return AsStored<T>({planes_ + direction * tokens * stride() + first, stride()}, tokens,
                            columns);
       };
-      const WeightOffsets offsets = p_.Offsets(layer, direction);
+      const Slice* gradients = sequences_.Gradients(layer, direction);
       const Series record = saved.From(p_.RecordOffset(layer, direction));
       LargeProduct products[4];
       int count = 0;
-      if (p_.d_weights) {
+      if (gradients[kInput].data) {
+        products[count++] = {planes(0, gate_rows_), true, inputs, input_rows(gradients[kInput]),
+                             update};
+      }
+      if (gradients[kHidden].data) {
         const int64_t first_rows = p_.traits.first_stage_gates() * p_.units;
-        products[count++] = {planes(0, gate_rows_), true, inputs,
-                             input_rows(d_weights, offsets.input), update};
         products[count++] = {planes(StageOffset(0), first_rows), true,
                              token_rows(record.From(p_.PreviousOffset()), p_.outputs),
-                             WeightRows(d_weights, offsets.hidden, first_rows, p_.outputs), update};
-        if (p_.traits.stages() == 2) {
-          products[count++] = {planes(StageOffset(1), p_.outputs), true,
-                               token_rows(record.From(p_.PassedOffset()), p_.units),
-                               SecondMatrix(p_, d_weights, offsets), update};
-        }
-        // As a task, so that denormals are treated as everywhere else.
-        team.Run(1, 1, p_.has_biases,
-                 [&](int, int64_t, int64_t) { SumBiases(direction, offsets, update); });
+                             FirstMatrix(p_, gradients), update};
       }
+      if (p_.traits.stages() == 2 && gradients[SecondPart(p_)].data) {
+        products[count++] = {planes(StageOffset(1), p_.outputs), true,
+                             token_rows(record.From(p_.PassedOffset()), p_.units),
+                             SecondMatrix(p_, gradients), update};
+      }
+      // As a task, so that denormals are treated as everywhere else.
+      team.Run(1, 1, gradients[kInputBias].data || gradients[kHiddenBias].data,
+               [&](int, int64_t, int64_t) { SumBiases(direction, gradients, update); });
       if (d_input) {
         products[count++] = {planes(0, gate_rows_), false,
-                             input_rows(sequences_.weights, offsets.input), d_inputs,
+                             input_rows(sequences_.Weights(layer, direction)[kInput]), d_inputs,
                              direction == 0 ? Update::kOverwrite : Update::kAdd};
       }
       MultiplyLarge<T>(products, count, team);
@@ -93,25 +93,24 @@ class GateGradients {
   }
 
  private:
-  void SumBiases(int64_t direction, const WeightOffsets& offsets, Update update) const {
+  void SumBiases(int64_t direction, const Slice* gradients, Update update) const {
     Fill(total_, stride(), T{0});
     for (int64_t rank = 0; rank < sequences_.count; ++rank) {
       const T* sums = sums_.Row({0, direction}, rank);
       for (int64_t i = 0; i < width_; ++i) total_[i] += sums[i];
     }
-    const auto write = [&](int64_t offset, int64_t row, int64_t plane) {
-      T& bias = sequences_.d_weights.Element<T>(offset + row);
+    const auto write = [&](Part part, int64_t row, int64_t plane) {
+      if (!gradients[part].data) return;
+      T& bias = reinterpret_cast<T*>(gradients[part].data)[row];
       bias = update == Update::kAdd ? bias + total_[plane] : total_[plane];
     };
     for (int64_t row = 0; row < gate_rows_; ++row) {
       const int64_t plane = row + StageOffset(0);
-      write(offsets.input_bias, row, plane < gate_rows_ ? plane : plane - gate_rows_);
-      write(offsets.hidden_bias, row, plane);
+      write(kInputBias, row, plane < gate_rows_ ? plane : plane - gate_rows_);
+      write(kHiddenBias, row, plane);
     }
   }
 
-  const RnnProblem& p_;
-  const Sequences& sequences_;
   const int64_t gate_rows_, width_;
   const States<T> sums_;
   T *const planes_, *const total_;

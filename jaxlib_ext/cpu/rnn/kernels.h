@@ -1,14 +1,14 @@
-// The recurrent kernels for the instruction set being compiled. T is the type computed in.
+// The recurrent kernels.
 #pragma once
 
-#include "jaxlib_ext/cpu/parallel.h"
 #include "jaxlib_ext/cpu/rnn/sequences.h"
+#include "jaxlib_ext/cpu/runtime/instruction_set.h"
+#include "jaxlib_ext/cpu/runtime/parallel.h"
 
-namespace jax_ext::JAX_EXT_ISA {
+namespace jax_ext {
 
-template <class T>
-void RecurForward(const RnnProblem& problem, Sequences& sequences, const Team& team);
-template <class T>
-void RecurBackward(const RnnProblem& problem, Sequences& sequences, const Team& team);
+using RnnKernel = void(const RnnProblem&, Sequences&, const Team&);
+JAX_EXT_DECLARE_KERNEL(RecurForward, RnnKernel)
+JAX_EXT_DECLARE_KERNEL(RecurBackward, RnnKernel)
 
-}  // namespace jax_ext::JAX_EXT_ISA
+}  // namespace jax_ext

@@ -2,20 +2,21 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/matmul/panels.h"
-#include "jaxlib_ext/cpu/rnn/cells/all.h"
 #include "jaxlib_ext/cpu/rnn/partition.h"
-#include "jaxlib_ext/cpu/scratch.h"
+#include "jaxlib_ext/cpu/runtime/scratch.h"
 #include "jaxlib_ext/cpu/simd/math.h"
 #include "jaxlib_ext/cpu/simd/storage.h"
+#include "jaxlib_ext/rnn/cells/all.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
 using Task = Partition::Task;
 
+// The base of the classes that make up a time loop.
 struct Plan {
-  const RnnProblem& p;
-  const Sequences& sequences;
-  const Partition& partition;
+  const RnnProblem& p_;
+  Sequences& sequences_;
+  const Partition& partition_;
 };
 
 // One vector of units, from `column` up to `end`, for a cell to work on.
@@ -39,26 +40,30 @@ template <template <class> class Step, class T>
     Step<T> step = row;  // A copy that no store can change, and so stays in registers.
     EachVector<T>(width, [&](int64_t column, int64_t end) __attribute__((always_inline)) {
       step.column = column, step.end = end;
-      if constexpr (cell.kTraits.stages() == 2) {
-        if (stage == 1) return step.RunSecondStage(cell);
-      }
-      step.RunFirstStage(cell);
+      step.Run(cell, stage);
     });
   });
 }
 
-// A matrix in the flat weights or their gradient.
-inline StoredRows WeightRows(const Slice& flat, int64_t offset, int64_t rows, int64_t width) {
-  return {flat.type, rows, width, flat.data + offset * SizeOf(flat.type),
-          width * SizeOf(flat.type)};
+// A parameter or its gradient, as a matrix.
+inline StoredRows WeightRows(const Slice& part, int64_t rows, int64_t width) {
+  return {part.type, rows, width, part.data, width * SizeOf(part.type)};
+}
+
+// The matrix of a cell's first stage: its gates' rows of W_hh.
+inline StoredRows FirstMatrix(const RnnProblem& p, const Slice* parts) {
+  return WeightRows(parts[kHidden], p.traits.first_stage_gates() * p.units, p.outputs);
+}
+
+inline Part SecondPart(const RnnProblem& p) {
+  return p.traits.second_stage == SecondStage::kProjection ? kProjection : kHidden;
 }
 
 // The matrix of a cell's second stage: P x H.
-inline StoredRows SecondMatrix(const RnnProblem& p, const Slice& flat,
-                               const WeightOffsets& offsets) {
-  const bool projects = p.traits.second_stage == SecondStage::kProjection;
-  const int64_t last_gate = offsets.hidden + (p.traits.gates - 1) * p.units * p.outputs;
-  return WeightRows(flat, projects ? offsets.projection : last_gate, p.outputs, p.units);
+inline StoredRows SecondMatrix(const RnnProblem& p, const Slice* parts) {
+  const int64_t first = SecondPart(p) == kHidden ? (p.traits.gates - 1) * p.units : 0;
+  return WeightRows(parts[SecondPart(p)], first + p.outputs, p.units)
+      .Block({first, first + p.outputs}, {0, p.units});
 }
 
 // A padded row for each direction and sequence. Cache lines are not shared between rows.
@@ -66,9 +71,9 @@ template <class T>
 class States {
  public:
   States(Arena& arena, const Plan& plan, int64_t width)
-      : count_(plan.sequences.count),
+      : count_(plan.sequences_.count),
         stride_(RoundUp(width, 64 / sizeof(T))),
-        data_(arena.Take<T>(plan.p.directions * count_, stride_)) {}
+        data_(arena.Take<T>(plan.p_.directions * count_, stride_)) {}
 
   int64_t stride() const { return stride_; }
   T* Row(const Task& task, int64_t rank) const {
@@ -111,9 +116,9 @@ class PanelStore {
  public:
   PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns, int64_t rows)
       : panel_vectors_(PanelVectorsFor(rows)),
-        parts_(plan.partition.parts),
+        parts_(plan.partition_.parts),
         size_(depth * columns),
-        data_(arena.Take<T>(plan.p.directions * parts_, size_)) {}
+        data_(arena.Take<T>(plan.p_.directions * parts_, size_)) {}
 
   Panels<T> For(const Task& task, int64_t depth, int64_t vectors) const {
     return {data_ + (task.direction * parts_ + task.part) * size_, depth, vectors, panel_vectors_};

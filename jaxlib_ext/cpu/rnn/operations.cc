@@ -1,133 +1,162 @@
-#include "jaxlib_ext/cpu/rnn/operations.h"
-
+// The recurrent targets: they check a call's buffers and run the selected kernels.
+#include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <new>
+#include <string>
+#include <vector>
 
-#include "jaxlib_ext/cpu/instruction_set.h"
-#include "jaxlib_ext/cpu/rnn/cells/all.h"
+#include "jaxlib_ext/cpu/rnn/kernels.h"
+#include "jaxlib_ext/cpu/runtime/targets.h"
 
 namespace jax_ext {
 namespace {
 
-// These keep the weights' count, and every product of sizes, far from overflow.
-constexpr int64_t kMaxWidth = 1 << 22, kMaxLayers = 1 << 12;
+constexpr double kGroupWork = 1e5;     // Setting up a group takes as long as these multiply-adds.
+constexpr int64_t kGroupsForEach = 4;  // Fewer for each thread would share the work unevenly.
 
-void ReadCell(const Call& call, RnnProblem& p) {
-  const auto wanted = call.Attribute<std::string_view>("cell");
-  int index = 0;
-  EachCell([&](const char* name, auto cell) {
-    if (wanted == name) p.cell = index, p.traits = cell.kTraits;
-    ++index;
-  });
-  Check(p.traits.gates > 0, "cell: expected the name of a cell that this jaxlib_ext has");
+using Parts = std::vector<StoredPart>;
+
+// Appends the parameters, or their gradients: places in `flat`, or buffers under PyTorch's names.
+void TakeParts(Call& call, const RnnProblem& p, const Tensor& flat, bool gradients, Parts& parts) {
+  static constexpr const char* kNames[kParts] = {"weight_ih", "weight_hh", "weight_hr", "bias_ih",
+                                                 "bias_hh"};
+  const auto take = [&](const std::string& name, Shape shape) {
+    Tensor tensor = gradients
+                        ? call.Result(name.c_str(), {p.compute}, shape, Broadcast::kBatchAxes)
+                        : Required(call.Operand(name.c_str(), FloatingTypes(p.compute), shape));
+    tensor.name = "";  // The string is about to go.
+    return tensor;
+  };
+  const int64_t rows = p.traits.gates * p.units;
+  const bool projects = p.traits.second_stage == SecondStage::kProjection;
+  Tensor first;
+  for (int64_t index = 0; index < p.StateCount(); ++index) {
+    const int64_t layer = index / p.directions, direction = index % p.directions;
+    const WeightOffsets at = p.Offsets(layer, direction);
+    const int64_t offsets[] = {at.input, at.hidden, at.projection, at.input_bias, at.hidden_bias};
+    for (int part = 0; part < kParts; ++part) {
+      StoredPart& stored = parts.emplace_back();
+      if (part == kProjection ? !projects : part >= kInputBias && !p.has_biases) continue;
+      if (!p.in_parts) {
+        stored = {flat, offsets[part]};
+        continue;
+      }
+      std::string name = gradients ? "d_" : "";
+      name.append(kNames[part]).append("_l").append(std::to_string(layer));
+      if (direction == 1) name += "_reverse";
+      stored.tensor = part == kInput        ? take(name, {rows, p.InputWidth(layer)})
+                      : part == kHidden     ? take(name, {rows, p.outputs})
+                      : part == kProjection ? take(name, {p.outputs, p.units})
+                                            : take(name, {rows});
+      if (!stored.tensor) continue;
+      if (!first) first = stored.tensor;
+      Check(std::equal(first.dims, first.dims + p.batch.rank, stored.tensor.dims),
+            "weights: expected the same batch axes in all the parts, and in all their gradients");
+    }
+  }
 }
 
-void CheckStates(const RnnProblem& p, const Tensor& h, const Tensor& c, Broadcast broadcast) {
-  CheckShape(h, p.batch, {p.layers * p.directions, p.rows, p.outputs}, broadcast);
-  CheckShape(c, p.batch, {p.layers * p.directions, p.rows, p.units}, broadcast);
-  CheckFloating(h, p.compute);
-  CheckFloating(c, p.compute);
-  Check(p.traits.has_memory || !c, "the cell has no second state");
-}
-
-void CheckSteps(const RnnProblem& p, const Tensor& tensor, int64_t width, Broadcast broadcast) {
-  CheckShape(tensor, p.batch, {p.rows, p.steps, width}, broadcast);
-  CheckFloating(tensor, p.compute);
-}
-
-RnnProblem ReadProblem(Call& call) {
+RnnProblem ReadProblem(Call& call, bool backward, Parts& parts) {
   RnnProblem p{};
-  ReadCell(call, p);
-  p.x = call.Operand("x");
-  p.weights = call.Operand("weights");
-  p.h_0 = call.OptionalOperand("h_0");
-  p.c_0 = call.OptionalOperand("c_0");
-  p.lengths = call.OptionalOperand("lengths");
-  p.resets = call.OptionalOperand("resets");
-  p.batch = call.LeadingAxes(p.x.rank - 3);
-  const int64_t* dims = p.x.dims + p.batch.rank;
+  const Tensor x = Required(call.Peek("x"));
+  p.batch = call.LeadingAxes(x.rank - 3);
+  const int64_t* dims = x.dims + p.batch.rank;
   p.rows = dims[0], p.steps = dims[1], p.inputs = dims[2];
-  p.compute = p.x.type == Type::kFloat64 ? Type::kFloat64 : Type::kFloat32;
+  p.compute = ComputeType(x.type);
 
   // These describe the model, and so the weights' layout. The data's sizes come from its buffers.
+  p.cell = CellNamed(call.Attribute<std::string_view>("cell"));
+  p.traits = TraitsOf(p.cell);
   p.layers = call.Attribute<int64_t>("layers");
   p.directions = call.Attribute<bool>("bidirectional") ? 2 : 1;
   p.reverse = call.Attribute<bool>("reverse");
   p.has_biases = call.Attribute<bool>("biases");
-  p.units = p.outputs = call.Attribute<int64_t>("units");
-  if (p.traits.second_stage == SecondStage::kProjection) {
-    p.outputs = call.Attribute<int64_t>("projection");
-  }
-  Check(p.layers >= 1 && p.layers <= kMaxLayers, "layers: expected 1 to 4,096");
-  Check(Min(p.units, p.outputs) >= 1 && Max(p.inputs, Max(p.units, p.outputs)) <= kMaxWidth,
+  p.units = call.Attribute<int64_t>("units");
+  call.Allow("projection");
+  const bool projects = p.traits.second_stage == SecondStage::kProjection;
+  p.outputs = projects ? call.Attribute<int64_t>("projection") : p.units;
+  Check(p.layers >= 1 && p.layers <= kMaxRnnLayers, "layers: expected 1 to 4,096");
+  Check(Min(p.units, p.outputs) >= 1 && Max(p.inputs, Max(p.units, p.outputs)) <= kMaxRnnWidth,
         "units, projection, x: expected at least one unit, and widths of at most 4,194,304");
 
-  CheckSteps(p, p.x, p.inputs, Broadcast::kBatchAxes);
-  CheckShape(p.weights, p.batch, {p.WeightCount()}, Broadcast::kBatchAxes);
-  CheckFloating(p.weights, p.compute);
-  CheckStates(p, p.h_0, p.c_0, Broadcast::kBatchAxes);
-  CheckShape(p.lengths, p.batch, {p.rows}, Broadcast::kBatchAxes);
-  CheckType(p.lengths, {Type::kInt32});
-  CheckShape(p.resets, p.batch, {p.rows, p.steps}, Broadcast::kBatchAxes);
-  CheckType(p.resets, {Type::kBool});
+  p.in_parts = static_cast<bool>(call.Peek("weight_ih_l0"));
+  p.Take(call, backward, FloatingTypes(p.compute));
+  const int64_t count = p.StateCount() * kParts;
+  parts.reserve(2 * count);
+  TakeParts(call, p, p.weights, /*gradients=*/false, parts);
+  if (backward) TakeParts(call, p, p.d_weights, /*gradients=*/true, parts);
+  parts.resize(2 * count);
+  p.parts = parts.data(), p.d_parts = parts.data() + count;
+  for (const Tensor& sums : {p.d_x, p.d_weights}) CheckType(sums, {p.compute});
+  p.resets = call.Operand("resets", {Type::kBool}, {p.rows, p.steps});
+  const Shape saved = {p.rows, p.steps, p.SavedWidth()};
+  p.saved = backward ? Required(call.Operand("saved", {p.compute}, saved))
+                     : call.Result("saved", {p.compute}, saved);
+  call.CheckAllTaken();
   return p;
 }
 
 // Runs each stretch of batch elements that share their weights, and those weights' gradient.
-void EachGroup(const RnnProblem& p, decltype(Kernels::rnn_forward) kernel, const Team& team) {
-  if (p.batch.size == 0 || p.rows == 0) {
-    if (p.d_weights.Bytes() > 0) std::memset(p.d_weights.data, 0, p.d_weights.Bytes());
-    return;
+void EachGroup(const RnnProblem& p, RnnKernel* kernel, const Team& team) {
+  const Tensor& weights = p.parts[kInput].tensor;
+  Tensor gradient;  // Any one that has elements.
+  for (int64_t i = 0; i < p.StateCount() * kParts; ++i) {
+    const Tensor& own = p.d_parts[i].tensor;
+    if (own.Bytes() == 0) continue;
+    if (p.batch.size == 0 || p.rows == 0) std::memset(own.data, 0, own.Bytes());
+    gradient = own;
   }
+  if (p.batch.size == 0 || p.rows == 0) return;
   int64_t size = 1;
-  for (int axis = p.batch.rank - 1; axis >= 0; --axis) {
-    if (p.weights.dims[axis] != 1 || (p.d_weights && p.d_weights.dims[axis] != 1)) break;
+  bool shares_gradient = false;
+  int axis = p.batch.rank - 1;
+  for (; axis >= 0 && weights.dims[axis] == 1 && (!gradient || gradient.dims[axis] == 1); --axis) {
     size *= p.batch.dims[axis];
   }
-  const char* last_gradient = nullptr;
+  for (; axis >= 0; --axis) shares_gradient |= gradient && gradient.dims[axis] < p.batch.dims[axis];
+
+  // With enough groups, each goes to one thread, and the threads never wait for each other.
+  const int64_t groups = p.batch.size / size;
+  const double work = kGroupWork + 1.0 * size * p.rows * p.steps * p.WeightCount();
+  const int workers = team.WorkersFor(groups * work, groups);
+  if (workers > 1 && groups >= kGroupsForEach * workers && !shares_gradient) {
+    std::atomic<bool> out_of_memory{false};
+    team.Run(workers, 1, groups, [&](int, int64_t, int64_t group) {
+      try {
+        Sequences sequences(p, {group * size, (group + 1) * size}, /*first_use=*/true);
+        kernel(p, sequences, Team(1, [](Team::Job) {}));
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+    });
+    if (out_of_memory) throw std::bad_alloc();
+    return;
+  }
+  const char* last_place = nullptr;
   for (int64_t first = 0; first < p.batch.size; first += size) {
-    const char* gradient = p.d_weights.Select(p.batch, first).data;
-    const bool first_use = first == 0 || gradient > last_gradient;
-    if (first_use) last_gradient = gradient;
+    const char* place = gradient.Select(p.batch, first).data;
+    const bool first_use = first == 0 || place > last_place;
+    if (first_use) last_place = place;
     Sequences sequences(p, {first, first + size}, first_use);
     kernel(p, sequences, team);
   }
 }
 
-}  // namespace
-
 void RnnForward(Call& call, const Team& team) {
-  RnnProblem p = ReadProblem(call);
-  p.y = call.Result("y");
-  p.h_n = call.OptionalResult("h_n");
-  p.c_n = call.OptionalResult("c_n");
-  p.saved = call.OptionalResult("saved");
-  call.CheckAllTaken();
-  CheckSteps(p, p.y, p.directions * p.outputs, Broadcast::kNone);
-  CheckStates(p, p.h_n, p.c_n, Broadcast::kNone);
-  CheckSteps(p, p.saved, p.SavedWidth(), Broadcast::kNone);
-  CheckType(p.saved, {p.compute});
-  EachGroup(p, SelectedKernels(p.compute).rnn_forward, team);
+  Parts parts;
+  const RnnProblem p = ReadProblem(call, /*backward=*/false, parts);
+  EachGroup(p, RecurForward(p.compute), team);
 }
 
 void RnnBackward(Call& call, const Team& team) {
-  RnnProblem p = ReadProblem(call);
-  p.saved = call.Operand("saved");
-  p.d_y = call.OptionalOperand("d_y");
-  p.d_h_n = call.OptionalOperand("d_h_n");
-  p.d_c_n = call.OptionalOperand("d_c_n");
-  p.d_x = call.OptionalResult("d_x");
-  p.d_h_0 = call.OptionalResult("d_h_0");
-  p.d_c_0 = call.OptionalResult("d_c_0");
-  p.d_weights = call.OptionalResult("d_weights");
-  call.CheckAllTaken();
-  CheckSteps(p, p.saved, p.SavedWidth(), Broadcast::kBatchAxes);
-  CheckSteps(p, p.d_y, p.directions * p.outputs, Broadcast::kBatchAxes);
-  CheckStates(p, p.d_h_n, p.d_c_n, Broadcast::kBatchAxes);
-  CheckSteps(p, p.d_x, p.inputs, Broadcast::kNone);
-  CheckStates(p, p.d_h_0, p.d_c_0, Broadcast::kNone);
-  CheckShape(p.d_weights, p.batch, {p.WeightCount()}, Broadcast::kBatchAxes);
-  for (const Tensor& sums : {p.saved, p.d_x, p.d_weights}) CheckType(sums, {p.compute});
-  EachGroup(p, SelectedKernels(p.compute).rnn_backward, team);
+  Parts parts;
+  const RnnProblem p = ReadProblem(call, /*backward=*/true, parts);
+  EachGroup(p, RecurBackward(p.compute), team);
 }
 
+const Registration<RnnForward> forward_target("jax_ext_rnn_forward_v1");
+const Registration<RnnBackward> backward_target("jax_ext_rnn_backward_v1");
+
+}  // namespace
 }  // namespace jax_ext

@@ -1,6 +1,6 @@
 #include "jaxlib_ext/cpu/rnn/partition.h"
 
-#include "jaxlib_ext/cpu/cache.h"
+#include "jaxlib_ext/cpu/runtime/cache.h"
 
 namespace jax_ext {
 namespace {

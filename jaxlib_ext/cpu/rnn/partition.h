@@ -5,8 +5,8 @@
 // parts too, and all tasks then advance in step. No choice here changes a result's bits.
 #pragma once
 
-#include "jaxlib_ext/cpu/parallel.h"
 #include "jaxlib_ext/cpu/rnn/sequences.h"
+#include "jaxlib_ext/cpu/runtime/parallel.h"
 
 namespace jax_ext {
 

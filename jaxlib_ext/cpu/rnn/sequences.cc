@@ -8,13 +8,20 @@ namespace jax_ext {
 
 Sequences::Sequences(const RnnProblem& p, Range examples, bool first_use)
     : count(examples.size() * p.rows),
-      weights(p.weights.Select(p.batch, examples.begin)),
-      d_weights(p.d_weights.Select(p.batch, examples.begin)),
       first_use(first_use),
       p_(p),
       examples_(examples),
       order_(count),
       lengths_(count, p.steps) {
+  const int64_t part_count = p.StateCount() * kParts;
+  parts_.reserve(2 * part_count);
+  for (const StoredPart* parts : {p.parts, p.d_parts}) {
+    for (const StoredPart* part = parts; part < parts + part_count; ++part) {
+      Slice& slice = parts_.emplace_back(part->tensor.Select(p.batch, examples.begin));
+      if (slice.data) slice.data += part->offset * SizeOf(slice.type);
+    }
+  }
+  weights_ = parts_.data();
   std::iota(order_.begin(), order_.end(), 0);
   if (p.lengths) {
     std::vector<int64_t> given(count);
@@ -43,9 +50,15 @@ Series Sequences::Of(const Tensor& tensor, int row_axis, int index_axis) {
   if (!tensor) return {};
   char** starts = tables_.emplace_back(std::make_unique<char*[]>(count)).get();
   Slice slice;
+  Range rows{0, 0};  // Those of `slice`. Finding one costs more than a small step does.
   for (int64_t rank = 0; rank < count; ++rank) {
-    slice = tensor.Select(p_.batch, examples_.begin + order_[rank] / p_.rows);
-    starts[rank] = slice.data + order_[rank] % p_.rows * slice.stride[row_axis];
+    const int64_t row = order_[rank];
+    if (row < rows.begin || row >= rows.end) {
+      const int64_t example = row / p_.rows;
+      slice = tensor.Select(p_.batch, examples_.begin + example);
+      rows = {example * p_.rows, (example + 1) * p_.rows};
+    }
+    starts[rank] = slice.data + (row - rows.begin) * slice.stride[row_axis];
   }
   return {starts, tensor.type, slice.stride[index_axis]};
 }

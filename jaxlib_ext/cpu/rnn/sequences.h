@@ -41,6 +41,14 @@ class Sequences {
   // Zeroes `width` elements of each step past the end of each sequence in `ranks`.
   void ZeroPadding(const Series& series, Range ranks, int64_t width) const;
 
+  // The kParts parameters of a layer and direction. Those that are absent have no data.
+  const Slice* Weights(int64_t layer, int64_t direction) const {
+    return weights_ + (layer * p_.directions + direction) * kParts;
+  }
+  const Slice* Gradients(int64_t layer, int64_t direction) const {
+    return Weights(p_.layers + layer, direction);
+  }
+
   // Whether a sequence starts afresh at a time, when run in the given direction.
   bool IsReset(int64_t rank, int64_t time, bool backward) const {
     return resets_ && time + backward < length[rank] && *resets_.At(rank, time + backward);
@@ -52,7 +60,6 @@ class Sequences {
   int64_t count, longest, tokens;
   const int64_t* length;       // By rank.
   const int64_t* first_token;  // By time, up to and including `longest`.
-  Slice weights, d_weights;
   bool first_use;
 
  private:
@@ -62,6 +69,8 @@ class Sequences {
   Range examples_;
   std::vector<int64_t> order_, lengths_, first_tokens_;
   std::vector<std::unique_ptr<char*[]>> tables_;
+  std::vector<Slice> parts_;
+  const Slice* weights_;
   Series resets_;
 };
 

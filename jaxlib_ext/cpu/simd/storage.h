@@ -1,8 +1,8 @@
 // Loads and stores that convert between the type in memory and the type computed in.
 #pragma once
 
-#include "jaxlib_ext/common/tensor.h"
 #include "jaxlib_ext/cpu/simd/vector.h"
+#include "jaxlib_ext/ffi/tensor.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -22,36 +22,18 @@ struct Boolean {
   using Element = uint8_t;
   using Raw = LanesOf<uint8_t, T>;
   static JAX_EXT_INLINE Vector<T> Widen(Raw raw) {
-#if defined(JAX_EXT_ISA_AVX512)
-    if constexpr (sizeof(T) == 4) {
-      return _mm512_maskz_mov_ps(_mm_test_epi8_mask(__m128i(raw), __m128i(raw)), Splat(1.0f));
-    }
-#elif defined(JAX_EXT_ISA_AVX2)
-    if constexpr (sizeof(T) == 4) {
-      return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(raw))));
-    }
-#endif
-    return __builtin_convertvector(__builtin_convertvector(raw, LanesOf<int32_t, T>), Vector<T>);
+    return __builtin_convertvector(WidenBooleans(raw), Vector<T>);
   }
 };
 
 struct SixteenBits {
   using Element = uint16_t;
   using Raw = LanesOf<uint16_t, float>;
-  static JAX_EXT_INLINE Bits<float> Extend(Raw raw) {
-#if defined(JAX_EXT_ISA_AVX512)
-    return Bits<float>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(raw)));
-#elif defined(JAX_EXT_ISA_AVX2)
-    return Bits<float>(_mm256_cvtepu16_epi32(__m128i(raw)));
-#else
-    return __builtin_convertvector(raw, Bits<float>);
-#endif
-  }
 };
 
 struct Bfloat16 : SixteenBits {
   static JAX_EXT_INLINE Vector<float> Widen(Raw raw) {
-    return BitCast<Vector<float>>(Extend(raw) << 16);
+    return BitCast<Vector<float>>(ZeroExtend(raw) << 16);
   }
   static JAX_EXT_INLINE Raw Narrow(Vector<float> value) {
     const auto bits = BitCast<Bits<float>>(value);
@@ -61,42 +43,8 @@ struct Bfloat16 : SixteenBits {
 };
 
 struct Float16 : SixteenBits {
-  static JAX_EXT_INLINE Vector<float> Widen(Raw raw) {
-#if defined(JAX_EXT_ISA_AVX512)
-    return _mm512_maskz_cvtph_ps(0xffff, __m256i(raw));
-#elif defined(JAX_EXT_ISA_AVX2)
-    return _mm256_cvtph_ps(__m128i(raw));
-#elif defined(JAX_EXT_ISA_NEON)
-    return vcvt_f32_f16(BitCast<float16x4_t>(raw));
-#else
-    const Bits<float> bits = Extend(raw), size = bits & 0x7fff;
-    const Bits<float> normal = (size << 13) + (112 << 23);
-    // Counted in units of 2^-24, the spacing of the floats next to 0.5.
-    const auto subnormal = BitCast<Bits<float>>(BitCast<Vector<float>>(size | 0x3f000000) - 0.5f);
-    const Bits<float> wide = size < 0x400    ? subnormal
-                             : size < 0x7c00 ? normal
-                                             : normal | 0x7f800000;
-    return BitCast<Vector<float>>(wide | (bits & 0x8000) << 16);
-#endif
-  }
-  static JAX_EXT_INLINE Raw Narrow(Vector<float> value) {
-#if defined(JAX_EXT_ISA_AVX512)
-    return Raw(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(JAX_EXT_ISA_AVX2)
-    return Raw(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(JAX_EXT_ISA_NEON)
-    return BitCast<Raw>(vcvt_f16_f32(value));
-#else
-    const Bits<float> bits = BitCast<Bits<float>>(value), size = bits & 0x7fffffff;
-    const Bits<float> normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    const Bits<float> subnormal = BitCast<Bits<float>>(BitCast<Vector<float>>(size) + 0.5f) & 0x7ff;
-    const Bits<float> special = (Bits<float>(size > 0x7f800000) & 0x200) | 0x7c00;
-    const Bits<float> narrow = size < (113 << 23)   ? subnormal
-                               : size < (143 << 23) ? normal
-                                                    : special;
-    return __builtin_convertvector(narrow | (bits >> 16 & 0x8000), Raw);
-#endif
-  }
+  static JAX_EXT_INLINE Vector<float> Widen(Raw raw) { return WidenFloat16(raw); }
+  static JAX_EXT_INLINE Raw Narrow(Vector<float> value) { return NarrowFloat16(value); }
 };
 
 template <class T>
@@ -121,13 +69,6 @@ JAX_EXT_INLINE void EachVector(int64_t width, const Function& function) {
   if (column < width) function(column, width);
 }
 
-#if defined(JAX_EXT_ISA_AVX2)
-JAX_EXT_INLINE __m256i FirstBytes(int bytes) {
-  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
-                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-}
-#endif
-
 // Reads row[index] onward. Lanes at or past `end` are zero, and their memory is not touched.
 template <class Format>
 JAX_EXT_INLINE auto Read(Format, const void* row, int64_t index, int64_t end) {
@@ -138,20 +79,7 @@ JAX_EXT_INLINE auto Read(Format, const void* row, int64_t index, int64_t end) {
   if (bytes >= int64_t{sizeof raw}) {
     std::memcpy(&raw, from, sizeof raw);
   } else {
-#if defined(JAX_EXT_ISA_AVX512)
-    const __m512i loaded = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
-    std::memcpy(&raw, &loaded, sizeof raw);
-#else
-#if defined(JAX_EXT_ISA_AVX2)
-    if constexpr (sizeof raw == kVectorBytes) {
-      const auto* words = reinterpret_cast<const float*>(from);
-      return Format::Widen(BitCast<decltype(raw)>(_mm256_maskload_ps(words, FirstBytes(bytes))));
-    }
-#endif
-    typename Format::Raw padded = {};
-    std::memcpy(&padded, from, bytes);
-    raw = padded;
-#endif
+    raw = LoadFirst<decltype(raw)>(from, bytes);
   }
   return Format::Widen(raw);
 }
@@ -166,14 +94,7 @@ JAX_EXT_INLINE void Write(Format, void* row, int64_t index, int64_t end, V value
   if (bytes >= int64_t{sizeof raw}) {
     std::memcpy(to, &raw, sizeof raw);
   } else {
-#if defined(JAX_EXT_ISA_AVX512)
-    __m512i padded = {};
-    std::memcpy(&padded, &raw, sizeof raw);
-    _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, padded);
-#else
-    const typename Format::Raw copy = raw;
-    std::memcpy(to, &copy, bytes);
-#endif
+    StoreFirst(to, bytes, raw);
   }
 }
 

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <limits>
 #include <memory>
+#include <random>
 
 #include "tests/nvidia/imitation/network.h"
 #include "tests/nvidia/imitation/state.h"
@@ -16,19 +18,30 @@ using imitation::Tape;
 
 struct cudnnContext {
   cudaStream_t stream = nullptr;
-  // The last training pass, how many of its three calls are done, and the reserve that they share.
+  // The last pass over the data's gradients, which the pass over the weights' continues.
   std::unique_ptr<imitation::Network> pass;
-  int calls_done = 0;
-  const void* reserve = nullptr;
+  uint64_t forward_call = 0;
 };
 struct cudnnRNNStruct {
   Model model{};
   cudnnDataType_t type{};
+  cudnnRNNAlgo_t algorithm{};
 };
 struct cudnnRNNDataStruct {
   cudnnDataType_t type{};
   int steps = 0, width = 0;
   std::vector<int> lengths;
+  bool time_major = false, fills_padding = false;
+
+  bool IsFull() const {
+    return size_t(std::count(lengths.begin(), lengths.end(), steps)) == lengths.size();
+  }
+  bool IsPadding(int64_t i) const { return i / width % steps >= lengths[i / width / steps]; }
+  // Where the element with a batch-major index lies.
+  int64_t At(int64_t i) const {
+    const int64_t row = i / width / steps, step = i / width % steps;
+    return time_major ? (step * lengths.size() + row) * width + i % width : i;
+  }
 };
 struct cudnnTensorStruct {
   cudnnDataType_t type{};
@@ -41,6 +54,8 @@ thread_local const char* last_error = "";
 
 cudnnStatus_t Fail(cudnnStatus_t status, const char* why) {
   last_error = why;
+  // The handler takes this for a refusal and tries another algorithm, which could hide it.
+  if (status == CUDNN_STATUS_BAD_PARAM) State::Get().Add("violations", 1);
   return status;
 }
 
@@ -51,6 +66,15 @@ cudnnStatus_t Fail(cudnnStatus_t status, const char* why) {
               "failure")
 #define REQUIRE(condition) \
   if (!(condition)) return Fail(CUDNN_STATUS_BAD_PARAM, #condition)
+
+#define MAY_REFUSE(algorithm)                                                   \
+  if ((algorithm) != CUDNN_RNN_ALGO_STANDARD && State::Get().fault == __func__) \
+  return Refuse("an injected refusal")
+
+cudnnStatus_t Refuse(const char* why) {
+  State::Get().Add("refusals", 1);
+  return Fail(CUDNN_STATUS_NOT_SUPPORTED, why);
+}
 
 template <class T>
 cudnnStatus_t Create(const char* kind, T** object) {
@@ -118,7 +142,61 @@ size_t SpaceBytes(const cudnnRNNStruct& rnn, const cudnnRNNDataStruct& x, int pl
   const size_t beyond_32_bits = State::Get().fault == "huge spaces" ? size_t{5} << 32 : 0;
   return tokens * rnn.model.units * planes * SizeOf(rnn.type) + 259 + beyond_32_bits;
 }
-constexpr int kInferenceWork = 2, kTrainingWork = 3, kReserve = 5;
+constexpr int kInferenceWork = 2, kTrainingWork = 3;
+
+size_t ReserveBytes(const cudnnRNNStruct& rnn, const cudnnRNNDataStruct& x) {
+  const Model& model = rnn.model;
+  const int planes = model.cell == Model::kLstm ? 5 : model.cell == Model::kGru ? 6 : 1;
+  const int factor = State::Get().fault == "large reserve" ? 100 : 1;
+  return SpaceBytes(rnn, x, factor * model.directions * ((planes + 1) * model.layers - 1));
+}
+
+cudnnStatus_t CheckAlgorithm(const cudnnRNNStruct& rnn, const cudnnRNNDataStruct& x,
+                             bool backward) {
+  if (rnn.algorithm == CUDNN_RNN_ALGO_STANDARD) return CUDNN_STATUS_SUCCESS;
+  const Model& model = rnn.model;
+  if (!x.IsFull()) return Refuse("a persistent algorithm with lengths that vary");
+  if (model.outputs != model.units) return Refuse("a persistent algorithm with a projection");
+  if (rnn.type == CUDNN_DATA_DOUBLE) return Refuse("a persistent algorithm in float64");
+  const int small = model.gates() == 1 ? (backward ? 256 : 384) : (backward ? 128 : 192);
+  const int most = rnn.algorithm == CUDNN_RNN_ALGO_PERSIST_STATIC ? 1024 : small;
+  return model.units > most ? Refuse("too many units to persist") : CUDNN_STATUS_SUCCESS;
+}
+
+// What a forward pass read, batch-major. A reserve refers to one, so that it can be copied.
+struct Inputs {
+  cudnnRNNAlgo_t algorithm;
+  std::vector<int> lengths;
+  std::vector<double> x, weights, h_0, c_0;
+};
+std::deque<Inputs>& training_inputs = *new std::deque<Inputs>;
+
+// Every byte of a reserve says which call it is from, and how many of the three calls are done.
+std::vector<char> ReserveAfter(uint64_t forward_call, int calls_done, size_t bytes) {
+  std::vector<char> reserve(bytes);
+  std::minstd_rand random(3 * forward_call + calls_done);
+  for (char& byte : reserve) byte = random() >> 8;
+  std::memcpy(reserve.data(), &forward_call, sizeof(forward_call));
+  return reserve;
+}
+
+std::unique_ptr<imitation::Network> Run(const Model& model, const Inputs& inputs, int steps) {
+  auto network = std::make_unique<imitation::Network>();
+  const auto leaves = [&](const std::vector<double>& array) {
+    Tape::Values values;
+    for (double value : array) values.push_back(network->tape.Leaf(value));
+    return values;
+  };
+  network->x = leaves(inputs.x), network->weights = leaves(inputs.weights);
+  network->h_0 = leaves(inputs.h_0), network->c_0 = leaves(inputs.c_0);
+  const auto places = [&](int64_t index, int64_t part) { return PlaceOf(model, index, part); };
+  network->Run(model, places, inputs.lengths, steps);
+  return network;
+}
+
+// An array of steps has a descriptor, and the others have none.
+using Order = const cudnnRNNDataStruct*;
+int64_t At(Order order, int64_t i) { return order ? order->At(i) : i; }
 
 // The arguments that all three passes take.
 struct Pass {
@@ -134,7 +212,6 @@ struct Pass {
 
   int64_t rows() const { return x.lengths.size(); }
   int64_t states() const { return rnn.model.layers * rnn.model.directions * rows(); }
-  bool IsPadding(int64_t token) const { return token % x.steps >= x.lengths[token / x.steps]; }
 
   bool Describes(const cudnnTensorStruct& state, int width) const {
     const int batch = rows(), count = states() / batch;
@@ -147,8 +224,9 @@ struct Pass {
     REQUIRE(handle->stream != nullptr);
     REQUIRE(x.type == rnn.type && y.type == rnn.type && x.width == rnn.model.inputs);
     REQUIRE(y.width == rnn.model.directions * rnn.model.outputs);
-    REQUIRE(x.steps == y.steps && x.lengths == y.lengths);
-    REQUIRE(lengths && std::equal(x.lengths.begin(), x.lengths.end(), lengths));
+    REQUIRE(x.steps == y.steps && x.lengths == y.lengths && x.time_major == y.time_major);
+    REQUIRE(lengths ? std::equal(x.lengths.begin(), x.lengths.end(), lengths) : x.IsFull());
+    if (const auto status = CheckAlgorithm(rnn, x, calls_done > 0)) return status;
     REQUIRE(std::count(x.lengths.begin(), x.lengths.end(), 0) == 0);
     REQUIRE(Describes(h, rnn.model.outputs));
     REQUIRE(weight_bytes == WeightBytes(rnn));
@@ -157,24 +235,40 @@ struct Pass {
     std::memset(work, 0xFF, work_bytes);
     if (calls_done < 0) return CUDNN_STATUS_SUCCESS;
 
-    REQUIRE(reserve_bytes >= SpaceBytes(rnn, x, kReserve));
+    REQUIRE(reserve_bytes >= ReserveBytes(rnn, x));
     REQUIRE(imitation::IsAllocated(reserve, reserve_bytes));
-    if (calls_done > 0) {
-      REQUIRE(handle->calls_done == calls_done && handle->reserve == reserve);
-      const char* bytes = static_cast<const char*>(reserve);
-      REQUIRE(size_t(std::count(bytes, bytes + reserve_bytes, calls_done)) == reserve_bytes);
-    }
-    handle->calls_done = calls_done + 1, handle->reserve = reserve;
-    std::memset(reserve, handle->calls_done, reserve_bytes);
+    if (calls_done == 0) return CUDNN_STATUS_SUCCESS;
+    const bool reserve_is_intact_and_unspent =
+        std::memcmp(reserve, ReserveAfter(ForwardCall(), calls_done, reserve_bytes).data(),
+                    reserve_bytes) == 0;
+    REQUIRE(reserve_is_intact_and_unspent);
+    REQUIRE(Saved().algorithm == rnn.algorithm);
+    REQUIRE(Saved().lengths == x.lengths);
+    Mark(ForwardCall(), calls_done + 1);
     return CUDNN_STATUS_SUCCESS;
   }
 
+  uint64_t ForwardCall() const {
+    uint64_t call;
+    std::memcpy(&call, reserve, sizeof(call));
+    return call;
+  }
+  const Inputs& Saved() const {
+    std::lock_guard<std::recursive_mutex> lock(State::Get().mutex);
+    return training_inputs.at(ForwardCall());
+  }
+  void Mark(uint64_t forward_call, int calls_done) const {
+    std::memcpy(reserve, ReserveAfter(forward_call, calls_done, reserve_bytes).data(),
+                reserve_bytes);
+  }
+
   // Whether an array still holds what the forward pass read or wrote, to within a rounding.
-  bool Holds(const void* array, const Tape::Values& values, int64_t width = 0) const {
+  bool Holds(const void* array, const Tape::Values& values, Order order = nullptr) const {
     for (size_t i = 0; i < values.size(); ++i) {
-      if (width && IsPadding(i / width)) continue;
+      if (order && order->IsPadding(i)) continue;
       const double wanted = handle->pass->tape.value(values[i]);
-      if (std::abs(Load(rnn.type, array, i) - wanted) > 1e-6 + std::abs(wanted) / 128) return false;
+      if (std::abs(Load(rnn.type, array, At(order, i)) - wanted) > 1e-6 + std::abs(wanted) / 128)
+        return false;
     }
     return true;
   }
@@ -186,7 +280,10 @@ constexpr double kUndefined = std::numeric_limits<double>::quiet_NaN();
 
 size_t cudnnGetVersion() { return State::Get().fault == "old version" ? 91200 : CUDNN_VERSION; }
 
+size_t cudnnGetCudartVersion() { return CUDART_VERSION; }
+
 const char* cudnnGetErrorString(cudnnStatus_t status) {
+  if (status == CUDNN_STATUS_NOT_SUPPORTED) return "CUDNN_STATUS_NOT_SUPPORTED";
   return status == CUDNN_STATUS_BAD_PARAM ? "CUDNN_STATUS_BAD_PARAM"
                                           : "CUDNN_STATUS_INTERNAL_ERROR";
 }
@@ -221,7 +318,10 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t rnn, cudnnRNNAlgo_t 
                                        int32_t outputs, int32_t layers,
                                        cudnnDropoutDescriptor_t dropout, uint32_t flags) {
   MAY_FAIL();
-  REQUIRE(algorithm == CUDNN_RNN_ALGO_STANDARD && input == CUDNN_LINEAR_INPUT && !dropout);
+  MAY_REFUSE(algorithm);
+  if (algorithm != CUDNN_RNN_ALGO_STANDARD && !biases)
+    return Refuse("a persistent algorithm with no biases");
+  REQUIRE(algorithm != CUDNN_RNN_ALGO_PERSIST_DYNAMIC && input == CUDNN_LINEAR_INPUT && !dropout);
   REQUIRE(biases == CUDNN_RNN_NO_BIAS || biases == CUDNN_RNN_DOUBLE_BIAS);
   REQUIRE(sums == (type == CUDNN_DATA_DOUBLE ? type : CUDNN_DATA_FLOAT));
   REQUIRE(inputs > 0 && outputs > 0 && outputs <= units &&
@@ -229,18 +329,19 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t rnn, cudnnRNNAlgo_t 
   REQUIRE(flags == CUDNN_RNN_PADDED_IO_ENABLED);
   State::Get().Add(math == CUDNN_FMA_MATH ? "without tensor cores" : "with tensor cores", 1);
   const Model model{Model::Cell(cell), inputs, units, outputs, layers, directions + 1, biases != 0};
-  *rnn = {model, type};
+  *rnn = {model, type, algorithm};
   return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnSetRNNDataDescriptor(cudnnRNNDataDescriptor_t data, cudnnDataType_t type,
                                         cudnnRNNDataLayout_t layout, int steps, int rows, int width,
-                                        const int lengths[], void*) {
+                                        const int lengths[], void* fill) {
   MAY_FAIL();
-  REQUIRE(layout == CUDNN_RNN_DATA_LAYOUT_BATCH_MAJOR_UNPACKED);
+  REQUIRE(layout != CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED);
+  const bool time_major = layout == CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED;
   REQUIRE(steps > 0 && steps <= 65535 && rows > 0 && width > 0);
   for (int row = 0; row < rows; ++row) REQUIRE(lengths[row] >= 0 && lengths[row] <= steps);
-  *data = {type, steps, width, {lengths, lengths + rows}};
+  *data = {type, steps, width, {lengths, lengths + rows}, time_major, fill != nullptr};
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -253,6 +354,7 @@ cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, cudnnDa
 
 cudnnStatus_t cudnnGetRNNWeightSpaceSize(cudnnHandle_t, cudnnRNNDescriptor_t rnn, size_t* bytes) {
   MAY_FAIL();
+  MAY_REFUSE(rnn->algorithm);
   *bytes = WeightBytes(*rnn) + (State::Get().fault == "padded weights" ? 16 : 0);
   return CUDNN_STATUS_SUCCESS;
 }
@@ -262,9 +364,14 @@ cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t, cudnnRNNDescriptor_t rnn, i
                                       cudnnTensorDescriptor_t, void** matrix,
                                       cudnnTensorDescriptor_t, void** bias) {
   MAY_FAIL();
+  MAY_REFUSE(rnn->algorithm);
   REQUIRE(bytes >= WeightBytes(*rnn) && index < rnn->model.layers * rnn->model.directions);
   REQUIRE(part < rnn->model.parts());
-  const auto place = PlaceOf(rnn->model, index, part ^ (State::Get().fault == "swapped gates"));
+  const std::string& fault = State::Get().fault;
+  const bool persists = rnn->algorithm != CUDNN_RNN_ALGO_STANDARD;
+  const bool swapped =
+      fault == "swapped gates" || (persists && fault == "swapped persistent gates");
+  const auto place = PlaceOf(rnn->model, index, part ^ swapped);
   char* base = static_cast<char*>(const_cast<void*>(weights));
   *matrix = base + place.matrix * SizeOf(rnn->type);
   *bias = place.bias < 0 ? nullptr : base + place.bias * SizeOf(rnn->type);
@@ -275,9 +382,11 @@ cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t, cudnnRNNDescriptor_t rnn,
                                         cudnnForwardMode_t mode, cudnnRNNDataDescriptor_t x,
                                         size_t* work, size_t* reserve) {
   MAY_FAIL();
+  MAY_REFUSE(rnn->algorithm);
+  if (const auto status = CheckAlgorithm(*rnn, *x, /*backward=*/false)) return status;
   const bool training = mode == CUDNN_FWD_MODE_TRAINING;
   *work = SpaceBytes(*rnn, *x, training ? kTrainingWork : kInferenceWork);
-  *reserve = training ? SpaceBytes(*rnn, *x, kReserve) : 0;
+  *reserve = training ? ReserveBytes(*rnn, *x) : 0;
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -296,29 +405,38 @@ cudnnStatus_t cudnnRNNForward(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn,
   const bool training = mode == CUDNN_FWD_MODE_TRAINING;
   REQUIRE(x && y && weights && pass.Describes(*c_shape, model.units));
   if (const auto status = pass.Begin(training ? 0 : -1)) return status;
-  State::Get().Add(training ? "training passes" : "inference passes", 1);
+  MAY_REFUSE(rnn->algorithm);
+  State& state = State::Get();
+  state.Add(imitation::PassName(rnn->algorithm, training), 1);
+  state.Add("time-major", x_shape->time_major);
+  state.Add("with padding fill", y_shape->fills_padding);
+  state.Add("with device lengths", lengths != nullptr);
 
-  auto network = std::make_unique<imitation::Network>();
-  const auto read = [&](const void* array, int64_t size) {
-    Tape::Values values(size);
-    for (int64_t i = 0; i < size; ++i) values[i] = network->tape.Leaf(Load(rnn->type, array, i));
+  const auto read = [&](const void* array, int64_t size, Order order = nullptr) {
+    std::vector<double> values(size);
+    for (int64_t i = 0; i < size; ++i) values[i] = Load(rnn->type, array, At(order, i));
     return values;
   };
-  network->x = read(x, pass.rows() * x_shape->steps * model.inputs);
-  network->weights = read(weights, weight_bytes / SizeOf(rnn->type));
-  network->h_0 = read(h_0, pass.states() * model.outputs);
-  network->c_0 = read(c_0, pass.states() * model.units);
-  const auto places = [&](int64_t index, int64_t part) { return PlaceOf(model, index, part); };
-  network->Run(model, places, x_shape->lengths, x_shape->steps);
-
-  const auto write = [&](void* array, const Tape::Values& values) {
+  const Inputs inputs{rnn->algorithm,
+                      x_shape->lengths,
+                      read(x, pass.rows() * x_shape->steps * model.inputs, x_shape),
+                      read(weights, weight_bytes / SizeOf(rnn->type)),
+                      read(h_0, pass.states() * model.outputs),
+                      read(c_0, pass.states() * model.units)};
+  const auto network = Run(model, inputs, x_shape->steps);
+  const auto write = [&](void* array, const Tape::Values& values, Order order = nullptr) {
     for (size_t i = 0; i < values.size(); ++i) {
-      const bool padding = values[i] == Tape::kZero;
-      Store(rnn->type, array, i, padding ? kUndefined : network->tape.value(values[i]));
+      // The handlers promise nothing of the padding, but the weights' pass needs it finite.
+      const double padding = training && order && order->fills_padding ? 7 : kUndefined;
+      const bool is_padding = values[i] == Tape::kZero;
+      Store(rnn->type, array, At(order, i), is_padding ? padding : network->tape.value(values[i]));
     }
   };
-  write(y, network->y), write(h_n, network->h_n), write(c_n, network->c_n);
-  if (training) handle->pass = std::move(network);
+  write(y, network->y, y_shape), write(h_n, network->h_n), write(c_n, network->c_n);
+  if (!training) return CUDNN_STATUS_SUCCESS;
+  std::lock_guard<std::recursive_mutex> lock(state.mutex);
+  pass.Mark(training_inputs.size(), 1);
+  training_inputs.push_back(inputs);
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -334,24 +452,28 @@ cudnnStatus_t cudnnRNNBackwardData_v8(
                   weight_bytes, work_bytes, work,    reserve_bytes, reserve};
   REQUIRE(y && d_y && d_x && pass.Describes(*c_shape, rnn->model.units));
   if (const auto status = pass.Begin(1)) return status;
+  MAY_REFUSE(rnn->algorithm);
+  handle->pass = Run(rnn->model, pass.Saved(), x_shape->steps);
+  handle->forward_call = pass.ForwardCall();
   imitation::Network& network = *handle->pass;
-  REQUIRE(pass.Holds(y, network.y, y_shape->width) && pass.Holds(weights, network.weights));
+  REQUIRE(pass.Holds(y, network.y, y_shape) && pass.Holds(weights, network.weights));
   REQUIRE(pass.Holds(h_0, network.h_0) && pass.Holds(c_0, network.c_0));
 
-  const auto seed = [&](const void* array, const Tape::Values& values) {
+  const auto seed = [&](const void* array, const Tape::Values& values, Order order = nullptr) {
     for (size_t i = 0; i < values.size(); ++i) {
-      network.tape.gradient(values[i]) += Load(rnn->type, array, i);
+      network.tape.gradient(values[i]) += Load(rnn->type, array, At(order, i));
     }
   };
-  seed(d_y, network.y), seed(d_h_n, network.h_n), seed(d_c_n, network.c_n);
+  seed(d_y, network.y, y_shape), seed(d_h_n, network.h_n), seed(d_c_n, network.c_n);
   network.tape.Sweep();
-  const auto write = [&](void* array, const Tape::Values& values, int64_t width = 0) {
+  const auto write = [&](void* array, const Tape::Values& values, Order order = nullptr) {
     for (size_t i = 0; i < values.size(); ++i) {
-      const bool padding = width && pass.IsPadding(i / width);
-      Store(rnn->type, array, i, padding ? kUndefined : network.tape.gradient(values[i]));
+      const bool padding = order && order->IsPadding(i);
+      Store(rnn->type, array, At(order, i),
+            padding ? kUndefined : network.tape.gradient(values[i]));
     }
   };
-  write(d_x, network.x, x_shape->width), write(d_h_0, network.h_0), write(d_c_0, network.c_0);
+  write(d_x, network.x, x_shape), write(d_h_0, network.h_0), write(d_c_0, network.c_0);
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -367,14 +489,19 @@ cudnnStatus_t cudnnRNNBackwardWeights_v8(cudnnHandle_t handle, cudnnRNNDescripto
                   weight_bytes, work_bytes, work,    reserve_bytes, reserve};
   REQUIRE(mode == CUDNN_WGRAD_MODE_ADD && d_weights);
   if (const auto status = pass.Begin(2)) return status;
+  MAY_REFUSE(rnn->algorithm);
+  REQUIRE(handle->pass && handle->forward_call == pass.ForwardCall());
   imitation::Network& network = *handle->pass;
-  REQUIRE(pass.Holds(x, network.x) && pass.Holds(h_0, network.h_0));
-  REQUIRE(pass.Holds(y, network.y, y_shape->width));
+  REQUIRE(pass.Holds(x, network.x, x_shape) && pass.Holds(h_0, network.h_0));
+  REQUIRE(pass.Holds(y, network.y, y_shape));
 
-  double from_padding = 0;  // One large product may take in the inputs' padding, times 0.
-  for (size_t i = 0; i < network.x.size(); ++i) {
-    if (pass.IsPadding(i / x_shape->width)) from_padding += 0 * Load(rnn->type, x, i);
-  }
+  double from_padding = 0;  // One large product may take in the padding of either, times 0.
+  const auto take_in = [&](const void* array, size_t size, Order order) {
+    for (size_t i = 0; i < size; ++i) {
+      if (order->IsPadding(i)) from_padding += 0 * Load(rnn->type, array, order->At(i));
+    }
+  };
+  take_in(x, network.x.size(), x_shape), take_in(y, network.y.size(), y_shape);
   for (size_t i = 0; i < network.weights.size(); ++i) {
     const double gradient = network.tape.gradient(network.weights[i]) + from_padding;
     Store(rnn->type, d_weights, i, Load(rnn->type, d_weights, i) + gradient);

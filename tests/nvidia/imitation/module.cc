@@ -1,18 +1,19 @@
 // The GPU handlers' core, bound on the CPU platform with the host's memory for a device.
+#include "jaxlib_ext/gpu/module.h"
+
 #include <pybind11/stl.h>
 
 #include <cstring>
 
-#include "jaxlib_ext/gpu/handler.h"
 #include "tests/nvidia/imitation/state.h"
 
 namespace imitation {
 namespace {
 
-namespace ffi = xla::ffi;
 namespace gpu = jax_ext::gpu;
 
 thread_local std::vector<std::vector<char>> blocks;
+thread_local std::map<const void*, uint64_t> results;
 int stream;  // Only its address matters.
 
 void* Allocate(uint64_t bytes) {
@@ -23,22 +24,20 @@ void* Allocate(uint64_t bytes) {
   return blocks.emplace_back(bytes, char(0xFF)).data();
 }
 
-const gpu::Device device{&stream, Allocate};
+const gpu::Device device{&stream, Allocate, /*alignment=*/16};
 
 struct OnCpu {
   template <gpu::Operation operation>
   static XLA_FFI_Error* Run(XLA_FFI_CallFrame* frame) {
-    const auto run = [](auto... parts) {
-      blocks.clear();
-      return jax_ext::Guarded([&] {
-        jax_ext::Call call(parts...);
-        call.EachResult([](void* memory, int64_t bytes) { std::memset(memory, 0xFF, bytes); });
-        operation(call, device);
-      });
-    };
-    static auto* handler =
-        ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(run).release();
-    return handler->Call(frame);
+    return jax_ext::Handle(frame, jax_ext::BindCall(), [](jax_ext::Call& call) {
+      blocks.clear(), results.clear();
+      call.EachResult([](void* memory, int64_t bytes) { results[memory] = bytes; });
+      const void* aliased = call.Peek("spent_reserve").data;
+      for (const auto& [memory, bytes] : results) {
+        if (memory != aliased) std::memset(const_cast<void*>(memory), 0xFF, bytes);
+      }
+      operation(call, device);
+    });
   }
 };
 
@@ -48,7 +47,7 @@ bool IsAllocated(const void* memory, uint64_t bytes) {
   for (const std::vector<char>& block : blocks) {
     if (block.data() == memory) return bytes <= block.size();
   }
-  return false;
+  return results.count(memory) && bytes <= results[memory];
 }
 
 PYBIND11_MODULE(JAX_EXT_MODULE, module) {
@@ -56,12 +55,14 @@ PYBIND11_MODULE(JAX_EXT_MODULE, module) {
   gpu::DefineModule<OnCpu>(module);
   module.def("calls", [] { return State::Get().calls; });
   module.def("counts", [] { return State::Get().counts; });
-  const auto reset = [](int64_t failing_call, const std::string& fault) {
+  const auto reset = [](int64_t failing_call, const std::string& fault,
+                        const std::vector<int>& processor) {
     State& state = State::Get();
     state.calls.clear();
-    state.failing_call = failing_call, state.fault = fault;
+    state.failing_call = failing_call, state.fault = fault, state.processor = processor;
   };
-  module.def("reset", reset, py::arg("failing_call") = -1, py::arg("fault") = "");
+  module.def("reset", reset, py::arg("failing_call") = -1, py::arg("fault") = "",
+             py::arg("processor") = State().processor);
 }
 
 }  // namespace imitation

@@ -22,6 +22,15 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  MAY_FAIL();
+  const std::vector<int>& processor = imitation::State::Get().processor;
+  if (attribute == cudaDevAttrComputeCapabilityMajor) return *value = processor[0], cudaSuccess;
+  if (attribute == cudaDevAttrComputeCapabilityMinor) return *value = processor[1], cudaSuccess;
+  if (attribute == cudaDevAttrMultiProcessorCount) return *value = processor[2], cudaSuccess;
+  return cudaErrorInvalidValue;
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t) {
   MAY_FAIL();

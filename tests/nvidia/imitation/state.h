@@ -12,9 +12,10 @@ namespace imitation {
 struct State {
   std::recursive_mutex mutex;
   std::vector<std::string> calls;
-  std::map<std::string, int64_t> counts;  // Live objects, and the settings of the last calls.
-  int64_t failing_call = -1;              // An index into `calls`.
-  std::string fault;                      // A way in which the library departs from our layout.
+  std::map<std::string, int64_t> counts;     // Live objects, and the settings of the last calls.
+  int64_t failing_call = -1;                 // An index into `calls`.
+  std::vector<int> processor = {9, 0, 132};  // The compute capability, and the multiprocessors.
+  std::string fault;                         // A way in which the library departs from the usual.
 
   static State& Get() {
     static auto* state = new State;
@@ -28,13 +29,19 @@ struct State {
     return static_cast<int64_t>(calls.size()) - 1 == failing_call;
   }
 
-  void Add(const char* name, int64_t change) {
+  void Add(const std::string& name, int64_t change) {
     std::lock_guard<std::recursive_mutex> lock(mutex);
     counts[name] += change;
   }
 };
 
-// Whether `bytes` at `memory` lie within one block that the running call has allocated.
+// What a forward pass is counted as, from cuDNN's number for its algorithm.
+inline std::string PassName(int algorithm, bool training) {
+  const char* names[] = {"standard", "persistent", "dynamic", "small persistent"};
+  return std::string(names[algorithm]) + (training ? " training" : " inference");
+}
+
+// Whether `bytes` at `memory` lie within one block that the running call may write to.
 bool IsAllocated(const void* memory, uint64_t bytes);
 
 }  // namespace imitation

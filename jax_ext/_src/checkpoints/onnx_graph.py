@@ -1,0 +1,207 @@
+"""Finds the recurrent nodes of an ONNX model, their stored inputs, and which feeds which."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from jax_ext._src.checkpoints.source import Contents, listed
+
+_INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"
+_DEFAULTS = {"direction": "forward", "activations": []}
+_STATES = "initial_h", "initial_c"
+_REARRANGEMENTS = "Identity", "Dropout", "Transpose", "Squeeze", "Reshape"
+
+
+class Model(Protocol):
+  """An `onnx.ModelProto`."""
+
+  graph: Any
+  opset_import: Any
+
+
+def _is_recurrent(node: Any) -> bool:
+  return getattr(node, "op_type", "") in ("LSTM", "GRU", "RNN") and node.domain in ("", "ai.onnx")
+
+
+def _inputs(node: Any) -> dict[str, str]:
+  return {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+  import onnx
+
+  def decoded(value: Any) -> Any:
+    if isinstance(value, list):
+      return [decoded(each) for each in value]
+    return value.decode() if isinstance(value, bytes) else value
+
+  return {each.name: decoded(onnx.helper.get_attribute_value(each)) for each in node.attribute}
+
+
+@dataclasses.dataclass
+class _Scope:
+  """The values that one graph can see, each with the node or the tensor that gives it."""
+
+  model: Model
+  givers: collections.ChainMap[str, Any]
+
+  def ancestors(self, name: str, through_shapes: bool = True) -> dict[str, Any]:
+    """What a value is computed from, in order. An input of the graph has the giver None."""
+    found: dict[str, Any] = {}
+    pending = [name]
+    while pending:
+      giver = self.givers.get(pending[-1])
+      if any(each.HasField("g") for each in getattr(giver, "attribute", ())):
+        giver = None  # A branch reads values that it does not list.
+      is_shape = getattr(giver, "op_type", "") == "Shape"
+      inputs = getattr(giver, "input", ()) if through_shapes or not is_shape else ()
+      if new := [each for each in inputs if each and each not in found]:
+        if new[0] in pending:
+          raise ValueError(f"source: expected a graph with no cycle, got one at {new[0]!r}")
+        pending.append(new[0])
+      else:
+        found[pending.pop()] = giver
+    return found
+
+  def stored(self, name: str, through_shapes: bool = True) -> dict[str, Any]:
+    """A value's ancestors, or none if they include an input of the graph."""
+    givers = self.ancestors(name, through_shapes)
+    return {} if any(each is None for each in givers.values()) else givers
+
+  def value(self, name: str) -> np.ndarray:
+    import onnx
+
+    if not (givers := self.stored(name)):
+      raise ValueError(f"{name!r}: expected weights that the model stores, got one of its inputs")
+    try:
+      if isinstance(givers[name], onnx.TensorProto):
+        return onnx.numpy_helper.to_array(givers[name])
+      import onnx.reference  # Exporters leave the reordering of large matrices to the graph.
+
+      nodes = {id(each): each for each in givers.values() if isinstance(each, onnx.NodeProto)}
+      tensors = [each for each in givers.values() if isinstance(each, onnx.TensorProto)]
+      output = onnx.helper.make_empty_tensor_value_info(name)
+      graph = onnx.helper.make_graph(list(nodes.values()), name, [], [output], tensors)
+      versions = {each.domain: each.version for each in self.model.opset_import}
+      return onnx.reference.ReferenceEvaluator(graph, versions).run(None, {})[0]
+    except Exception as error:
+      raise ValueError(f"{name!r}: expected weights that ONNX can read, got {error!r}") from error
+
+  def stored_state(self, name: str) -> bool:
+    """Whether an initial state is the model's own, for any batch size, and other than zeros."""
+    for each, giver in self.stored(name, through_shapes=False).items():
+      operator = getattr(giver, "op_type", "Constant")
+      if operator == "Constant":
+        array = self.value(each)
+      elif operator == "ConstantOfShape" and giver.attribute:
+        import onnx
+
+        array = onnx.numpy_helper.to_array(giver.attribute[0].t)
+      else:
+        continue
+      if array.dtype.kind not in "iub" and array.any():
+        return True
+    return False
+
+  def feeder(self, node: Any) -> Any:
+    """The recurrent node that is the layer before this one in a stack, if there is one."""
+    givers, name = self.ancestors(node.input[0]), node.input[0]
+    while getattr(givers[name], "op_type", "") in _REARRANGEMENTS:
+      name = givers[name].input[0]
+    before = givers[name]
+    if not _is_recurrent(before) or name != before.output[0]:
+      return None
+    # A stack's layers share their lengths, and none starts from a state that another computes.
+    if _inputs(before).get("sequence_lens") != _inputs(node).get("sequence_lens"):
+      return None
+    for state in filter(None, map(_inputs(node).get, _STATES)):
+      if any(each is before for each in self.ancestors(state, through_shapes=False).values()):
+        return None
+    return before if self._joins_directions(before, node) else None
+
+  def _joins_directions(self, before: Any, node: Any) -> bool:
+    """Exporters have many ways to put the directions side by side, so theirs is run on a sample."""
+    import onnx
+
+    name, attributes = before.output[0], _attributes(before)
+    sizes = {"t": 13, "b": 11, "u": attributes.get("hidden_size", 5)}
+    sizes["d"] = 1 + (attributes.get("direction") == "bidirectional")
+    axes = "btdu" if attributes.get("layout") else "tdbu"  # Time, direction, batch and units.
+    for each in (each for each in self.model.graph.value_info if each.name == name):
+      fixed = zip(axes, each.type.tensor_type.shape.dim, strict=False)
+      sizes |= {axis: size.dim_value for axis, size in fixed if size.dim_value > 0}
+    sample = np.random.default_rng(0).random([sizes[axis] for axis in axes], np.float32)
+    joined = np.einsum(f"{axes}->{'bt' if _attributes(node).get('layout') else 'tb'}du", sample)
+    givers = self.givers.new_child({name: onnx.numpy_helper.from_array(sample, name)})
+    try:
+      inputs = _Scope(self.model, givers).value(node.input[0])
+    except ValueError:  # It depends on the model's inputs, or holds only for other sizes.
+      return False
+    return np.array_equal(inputs, joined.reshape(*joined.shape[:2], -1))
+
+
+@dataclasses.dataclass
+class _Weights:
+  """Read only if its node is picked, so that another's faults do not matter."""
+
+  scope: _Scope
+  name: str
+
+  def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    return self.scope.value(self.name)
+
+
+def _nodes(graph: Any, outer: _Scope, path: str = "") -> Iterator[tuple[Any, _Scope, str]]:
+  """Those of branches and loops too, each with the attributes that lead to it."""
+  nodes = list(graph.node)
+  own: dict[str, Any] = dict.fromkeys(each.name for each in graph.input)
+  own |= {each.name: each for each in graph.initializer}
+  own |= {name: node for node in nodes for name in node.output}
+  scope = _Scope(outer.model, outer.givers.new_child(own))
+  for node in nodes:
+    yield node, scope, path
+    for attribute in node.attribute:
+      if attribute.HasField("g"):
+        yield from _nodes(attribute.g, scope, f"{path}{attribute.name}/")
+
+
+def _label(node: Any) -> str:
+  """Its name, after the module's that `torch.onnx.export` notes beside it."""
+  notes = {each.key: each.value for each in getattr(node, "metadata_props", ())}
+  modules = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))[-2:-1]
+  return "/".join(filter(None, [*modules, node.name.strip("/") or node.op_type]))
+
+
+def contents(model: Any) -> Contents:
+  if model.functions:
+    import onnx.inliner
+
+    model = onnx.inliner.inline_local_functions(model)
+  nodes = list(_nodes(model.graph, _Scope(model, collections.ChainMap())))
+  values: dict[str, Any] = {}
+  result, stems, counts = Contents(values), dict[int, str](), collections.Counter[str]()
+  for node, scope, path in (each for each in nodes if _is_recurrent(each[0])):
+    label = path + _label(node)
+    stem = stems[id(node)] = label + f"_{counts[label]}" * bool(counts[label]) + "/"
+    counts[label] += 1
+    inputs = _inputs(node)
+    values |= {stem + role: _Weights(scope, inputs[role]) for role in "WRBP" if role in inputs}
+    settings = result.settings[stem] = _DEFAULTS | _attributes(node) | {"op_type": node.op_type}
+    for role in _STATES:
+      if role in inputs and scope.stored_state(inputs[role]):
+        settings[role] = f"a state that the model stores, at {inputs[role]}"
+    if "sequence_lens" in inputs and scope.stored(lengths := inputs["sequence_lens"]):
+      settings["sequence_lens"] = f"lengths that the model stores, at {lengths}"
+    if before := stems.get(id(scope.feeder(node))):
+      result.follows[stem] = before
+  if not stems:
+    operators = listed({node.op_type for node, _, _ in nodes}) if nodes else "no nodes"
+    raise ValueError(
+      f"source: expected a model with an LSTM, GRU or RNN node, got {operators}. Exporters unroll "
+      "some layers, which are then best read from their own framework's checkpoint"
+    )
+  return result

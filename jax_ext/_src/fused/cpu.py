@@ -1,0 +1,36 @@
+"""What back ends on the CPU plugin's kernels share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_ext._src import plugin
+from jax_ext._src.fused.operation import Arrays, Backend, NotInstalled, Refusal, Request, Shapes
+
+KERNEL_TYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+class CpuBackend(Backend):
+  """Its `targets` are those of the forward and the backward pass."""
+
+  name = platform = "cpu"
+  types = KERNEL_TYPES
+  is_opaque = True
+
+  def attributes(self, problem: Any) -> dict[str, Any]:
+    """The problem's settings, as the targets take them."""
+    return {}
+
+  def refusals(self, request: Request) -> Iterator[Refusal]:
+    for name, shape in request.operands.items():
+      if jnp.issubdtype(shape.dtype, jnp.floating):
+        yield from self.type_refusals(name, shape.dtype)
+    if missing := plugin.why_missing("cpu", self.targets[0]):
+      yield NotInstalled(missing)
+
+  def forward(self, problem: Any, operands: Arrays, results: Shapes) -> Arrays:
+    return plugin.call(self.targets[0], operands, results, self.attributes(problem))
+
+  def backward(self, problem: Any, arrays: Arrays, results: Shapes) -> Arrays:
+    return plugin.call(self.targets[1], arrays, results, self.attributes(problem))

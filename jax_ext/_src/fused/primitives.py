@@ -1,0 +1,246 @@
+"""Runs an `Operation` as JAX primitives, so that its kernels compose with every transformation.
+
+`custom_vjp` would rule out forward mode, so there are three primitives:
+
+- `forward` computes the outputs and, in training, the residuals.
+- `tangent` is linear in the operands' tangents, and runs in plain JAX.
+- `backward` is the transpose of `tangent`. Reverse mode therefore never runs `tangent`.
+
+Higher derivatives differentiate plain JAX. Tracing fixes the residuals, for the back end that it
+expects. Lowering knows the platform and every `vmap`; if it picks another, the backward pass
+recomputes. Each `vmap` adds a leading axis to every array, of size 1 where the array is not mapped.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jax_ext._src import compat
+from jax_ext._src.fused import passes, sharding, target
+from jax_ext._src.fused.call import Call, Gradients
+from jax_ext._src.fused.operation import (
+  REFERENCE,
+  Arrays,
+  Operation,
+  Problem,
+  derivative_name,
+  sum_to,
+)
+
+# While true, a call that trains in plain JAX stays a primitive, for `explain` to find.
+kept_whole = jax.make_user_context(False)
+
+
+def run(
+  operation: Operation, implementation: str | None, problem: Problem, operands: Arrays
+) -> Arrays:
+  """The operation's outputs, by the implementation named or else the best one."""
+  call = Call(operation, problem, implementation, tuple(operands))
+  operands = call.operands_of(sharding.aligned(operands, call.axis_names(operands)))
+  if implementation == REFERENCE:
+    return _in_plain_jax(call, operands)
+  named = operation.backend(implementation)
+  if named and named.platform and not named.runs_on(problem.target.platform):
+    call = for_platform(call, named.platform)
+  return _bind(call, operands)
+
+
+def for_platform(call: Call, platform: str, exported: bool = False) -> Call:
+  own = call.problem.target
+  real = own if own.platform == platform else target.described(platform)
+  problem = dataclasses.replace(call.problem, target=real._replace(exported=exported))
+  return call.replace(problem=problem)
+
+
+def _bind(call: Call, arrays: Arrays, **changes: Any) -> Arrays:
+  call = call.replace(arguments=tuple(arrays), unused=frozenset(), **changes)
+  results = PRIMITIVES[call.stage].bind(*arrays.values(), call=call)
+  return dict(zip(call.results(arrays), results, strict=True))
+
+
+def _in_plain_jax(call: Call, arrays: Arrays) -> Arrays:
+  plain = functools.partial(passes.in_plain_jax, call)
+  return sharding.over_explicit_mesh(plain, arrays, call.results(arrays), call.axis_names(arrays))
+
+
+# Derivatives.
+
+
+def _nonzero(named: Mapping[str, Any]) -> Arrays:
+  return {name: value for name, value in named.items() if not isinstance(value, ad.Zero)}
+
+
+def _gradients(call: Call, tangents: Mapping[str, Any]) -> Gradients:
+  return tuple(
+    (name, tuple(size == 1 for size in tangent.shape[: call.mapped]))
+    for name in call.operands
+    if (tangent := tangents.get(derivative_name(name))) is not None
+  )
+
+
+def _plain_jvp(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> list[list[jax.Array]]:
+  moved = _nonzero(call.named(tangents))
+  pair = jax.jvp(
+    lambda varied: _in_plain_jax(call, arrays | varied),
+    ({name: arrays[name] for name in moved},),
+    (moved,),
+  )
+  return [[found[name] for name in call.results(arrays)] for found in pair]
+
+
+def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
+  operands, shapes = call.named(primals), call.results(call.named(primals))
+  moved = {derivative_name(name): value for name, value in _nonzero(call.named(tangents)).items()}
+  if not call.differentiated:
+    training = call.replace(differentiated=_gradients(call, moved))
+    saver, declined = training.select(operands)
+    if saver is None and not kept_whole.value:
+      return _plain_jvp(call, operands, tangents)  # JAX then saves what it would for "xla".
+    call = training.replace(saver=saver)
+    if saver is None:
+      call = call.replace(implementation=REFERENCE, declined=tuple(declined.items()))
+  computed = _bind(call, operands)
+  # Without a saver, the outputs stand for what JAX saves, so that this pass does not look unused.
+  kept = call.residuals(operands) if call.saver else computed
+  residuals = {name: computed[name] for name in kept}
+  derivatives = _bind(call, operands | residuals | moved, stage="tangent") if moved else {}
+  results = {name: computed[name].astype(shape.dtype) for name, shape in shapes.items()}
+  return list(results.values()), [
+    derivatives[name].astype(result.dtype)
+    if name in derivatives
+    else ad.Zero(jax.typeof(result).to_tangent_aval())
+    for name, result in results.items()
+  ]
+
+
+def _higher_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
+  arrays = call.named(primals)
+  return list(_bind(call, arrays).values()), _plain_jvp(call, arrays, tangents)[1]
+
+
+def _split_linear(call: Call, arguments: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
+  """A transposed call's operands and residuals, and the types of its unknown derivatives."""
+  named = call.named(arguments)
+  unknown = {name: value.aval for name, value in named.items() if ad.is_undefined_primal(value)}
+  derivatives = set(map(derivative_name, call.arguments)) | set(unknown)
+  fixed = {name: value for name, value in named.items() if name not in derivatives}
+  return fixed, unknown
+
+
+def _tangent_transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) -> list[Any]:
+  fixed, unknown = _split_linear(call, arguments)
+  given = _nonzero(dict(zip(map(derivative_name, call.outputs(fixed)), cotangents, strict=True)))
+  wanted = _gradients(call, unknown)
+  gradients = _bind(call, fixed | given, stage="backward", gradients=wanted) if given else {}
+  return [gradients.get(name) for name in call.arguments]
+
+
+def _backward_transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) -> list[Any]:
+  fixed, unknown = _split_linear(call, arguments)
+  wanted = [derivative_name(name) for name, _ in call.gradients]
+  given = dict(zip(wanted, map(ad.instantiate_zeros, cotangents), strict=True))
+  tangents = _bind(call, fixed | given, stage="tangent", gradients=())
+  sizes = call.mapped_shape(fixed | given | unknown)
+  results = {}
+  for name, tangent in tangents.items():
+    if aval := unknown.get(derivative_name(name)):
+      whole = jnp.broadcast_to(tangent, (*sizes, *aval.shape[call.mapped :]))
+      results[derivative_name(name)] = sum_to(whole, aval.shape)
+  return [results.get(name) for name in call.arguments]
+
+
+# The rules that all three share.
+
+
+def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+  types = call.named(avals)
+  if call.implementation:
+    call.select(types)  # Refuses as early as it can.
+  shapes = call.results(types)
+  shardings = sharding.result_shardings(types, shapes, call.axis_names(types))
+  # Inside `shard_map`, results vary as the operands do.
+  return [
+    avals[0].update(shape.shape, shape.dtype, weak_type=False, sharding=own)
+    for shape, own in zip(shapes.values(), shardings, strict=True)
+  ]
+
+
+def _drop_unused(used: list[bool], equation: core.JaxprEqn) -> tuple[list[bool], Any]:
+  if not any(used):
+    return [False] * len(equation.invars), None
+  call = equation.params["call"]
+  if call.stage == "backward":
+    call = call.replace(gradients=tuple(itertools.compress(call.gradients, used)))
+  else:
+    names = call.results(call.named([atom.aval for atom in equation.invars]))
+    used = [True, *used[1:]]  # Every kernel writes its first result.
+    unused = {name for name, read in zip(names, used, strict=True) if not read}
+    call = call.replace(unused=call.unused | unused)
+  results = list(itertools.compress(equation.outvars, used))
+  return [True] * len(equation.invars), equation.replace(params={"call": call}, outvars=results)
+
+
+def _batch(arguments: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> Any:
+  arguments = [
+    array.reshape(1, *array.shape) if axis is None else jnp.moveaxis(array, axis, 0)
+    for array, axis in zip(arguments, axes, strict=True)
+  ]
+  per_example = {
+    field: tuple((name, (False, *sums)) for name, sums in getattr(call, field))
+    for field in ("differentiated", "gradients")
+  }
+  call = call.replace(mapped=call.mapped + 1, **per_example)
+  results = PRIMITIVES[call.stage].bind(*arguments, call=call)
+  return results, [0] * len(results)
+
+
+def _lower(platform: str, context: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+  call = for_platform(call, platform, compat.is_export(context))
+  types = call.named(context.avals_in)
+  name_axes, shapes = call.axis_names(types), call.results(types)
+  backend = call.select(types).backend
+  explicit = sharding.is_explicitly_split(context.avals_in)
+
+  def on_shard(arrays: Arrays) -> Arrays:
+    if backend is None or call.stage == "tangent":
+      return passes.in_plain_jax(call, arrays)
+    kernel = passes.kernel(call, backend, types)
+    if backend.is_opaque and not explicit and compat.compiler_will_partition(context):
+      return sharding.over_automatic_mesh(kernel, arrays, call.results(arrays), name_axes)
+    return kernel(arrays, call.results(arrays))
+
+  def compute(*arguments: jax.Array) -> list[jax.Array]:
+    # Profiles and the program's text show this name.
+    with jax.named_scope(f"jax_ext.{backend or REFERENCE}.{call.stage}"):
+      results = sharding.over_explicit_mesh(on_shard, call.named(arguments), shapes, name_axes)
+      return [results[name].astype(shape.dtype) for name, shape in shapes.items()]
+
+  return mlir.lower_fun(compute)(context, *values)
+
+
+def _define(stage: str) -> core.Primitive:
+  primitive = core.Primitive(f"jax_ext_{stage}")
+  primitive.multiple_results = True
+  compat.compile_when_eager(primitive)
+  primitive.def_abstract_eval(_abstract_eval)
+  batching.primitive_batchers[primitive] = _batch
+  ad.primitive_jvps[primitive] = _forward_jvp if stage == "forward" else _higher_jvp
+  for platform in (None, *target.PLATFORMS):
+    lower = functools.partial(_lower, platform or "another platform")
+    mlir.register_lowering(primitive, lower, platform=platform)
+  compat.needs_devices_when_lowered(primitive)
+  return primitive
+
+
+PRIMITIVES = {stage: _define(stage) for stage in ("forward", "tangent", "backward")}
+ad.primitive_transposes[PRIMITIVES["tangent"]] = _tangent_transpose
+ad.primitive_transposes[PRIMITIVES["backward"]] = _backward_transpose
+compat.register_pruning(PRIMITIVES["forward"], _drop_unused)
+compat.register_pruning(PRIMITIVES["backward"], _drop_unused)

@@ -1,0 +1,72 @@
+"""Gives a formula derivatives of its own, where differentiating it would lose digits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+Formula = Callable[..., jax.Array]
+
+
+def with_derivatives(*partials: Formula) -> Callable[[Formula], Formula]:
+  """Attaches a partial derivative for each argument. JAX differentiates those for higher orders."""
+
+  def decorate(formula: Formula) -> Formula:
+    function = jax.custom_jvp(formula)
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+      first, *others = (
+        tangent * partial(*primals)
+        for partial, tangent in zip(partials, tangents, strict=True)
+        if not isinstance(tangent, SymbolicZero)
+      )
+      return function(*primals), sum(others, first)
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function
+
+  return decorate
+
+
+def with_unit_slope(formula: Formula) -> Formula:
+  """For a guard, through which the first argument's tangent passes. The others have none."""
+  function = jax.custom_jvp(formula)
+  function.defjvp(lambda primals, tangents: (function(*primals), tangents[0]))
+  return function
+
+
+def on_complex(textbook: Formula) -> Callable[[Formula], Formula]:
+  """Uses `textbook` for complex input, which has no sign to branch on."""
+
+  def decorate(real: Formula) -> Formula:
+    def formula(*arrays: jax.Array) -> jax.Array:
+      return (textbook if jnp.iscomplexobj(arrays[0]) else real)(*arrays)
+
+    formula.__name__ = real.__name__
+    return formula
+
+  return decorate
+
+
+def if_needed(needed: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+  """For values with no derivative. Under `vmap`, `cond` would always run both branches."""
+
+  def once(state: Any) -> Any:
+    return jnp.zeros_like(state[0]), compute()
+
+  return jax.lax.while_loop(lambda state: state[0], once, (needed, otherwise))[1]
+
+
+def at_least(x: jax.Array, bound: Any) -> jax.Array:
+  """Cheaper than `maximum`, and keeps NaN too."""
+  return jnp.where(x < bound, bound, x)
+
+
+def at_most(x: jax.Array, bound: Any) -> jax.Array:
+  return jnp.where(x > bound, bound, x)
+
+
+def within(x: jax.Array, bound: float) -> jax.Array:
+  return at_most(at_least(x, -bound), bound)

@@ -1,0 +1,328 @@
+"""Softmax, log-sum-exp and their relatives. All sum in float32 or wider."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_ext._src import checks
+from jax_ext._src.nn.calculus import with_derivatives, with_unit_slope
+from jax_ext._src.nn.promotion import number, widen
+from jax_ext._src.nn.slices import Axes, Slices, has_columns, raised
+
+Axis = int | Sequence[int] | None
+
+
+def reduction_arguments(axis: Axis, where: Any, *arrays: Any) -> tuple[Axes, jax.Array | None]:
+  """Checks `axis` and `where` against the arrays, some of which may be None."""
+  shapes = [jnp.shape(array) for array in arrays if array is not None]
+  if where is not None:
+    where = checks.boolean_array("where", where)
+    try:
+      jnp.broadcast_shapes(where.shape, *shapes)
+    except ValueError:
+      raise ValueError(
+        f"where: expected a shape that broadcasts with {shapes[0]}, got {where.shape}"
+      ) from None
+    shapes.append(where.shape)
+  return checks.axes("axis", axis, max(map(len, shapes))), where
+
+
+def count(shape: Sequence[int], axes: Axes, where: jax.Array | None, dtype: Any) -> Any:
+  """How many elements each reduction takes in, or 1 where it takes none."""
+  if where is None:
+    return jax.core.max_dim(math.prod(shape[axis] for axis in axes), 1) * 1.0
+  return jnp.maximum(jnp.broadcast_to(where, shape).sum(axes, keepdims=True), 1).astype(dtype)
+
+
+def _hide(x: jax.Array, where: jax.Array | None) -> jax.Array:
+  return x if where is None else jnp.where(where, x, -jnp.inf)
+
+
+def _largest(x: jax.Array) -> float:
+  return float(jnp.finfo(x.dtype).max)
+
+
+def _like(real: jax.Array, x: jax.Array) -> jax.Array:
+  return real if real.dtype == x.dtype else real.astype(x.dtype)
+
+
+@with_unit_slope
+def _bounded(x: jax.Array) -> jax.Array:
+  """Below infinity. It also keeps x's last product from being fused into a subtraction."""
+  return x if jnp.iscomplexobj(x) else jnp.minimum(x, _largest(x))
+
+
+@with_unit_slope
+def _below(x: jax.Array, peak: jax.Array) -> jax.Array:
+  """x - peak, and 0 at the peak even if that is infinite."""
+  return x - _like(peak, x) if jnp.iscomplexobj(x) else jnp.where(x >= peak, 0, x - peak)
+
+
+def _terms(slices: Slices, peak: jax.Array) -> Slices:
+  """exp(x - peak), with no selection. The peak must be finite."""
+  return slices.map(lambda part: jnp.exp(part - _like(peak, part)))
+
+
+def _normalise(x: jax.Array, axes: Axes) -> jax.Array:
+  x = _bounded(x)
+  terms = jnp.exp(x - _like(Slices.of(x, axes).max(-_largest(x)), x))
+  return terms / Slices.of(terms, axes).divisor()
+
+
+_normalise_in_columns = jax.custom_jvp(_normalise, nondiff_argnums=(1,))
+
+
+@_normalise_in_columns.defjvp
+def _columns_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+  slices = Slices.of(primals[0], axes).map(_bounded)
+  terms = _terms(slices, slices.max(-_largest(primals[0])))
+  total = raised(terms.sum())
+
+  # This saves what JAX saves. Within one program, XLA does not join the columns to split them.
+  @functools.partial(jax.checkpoint, prevent_cse=False)
+  def tangent(joined: jax.Array, total: jax.Array, slope: jax.Array, d_x: jax.Array) -> jax.Array:
+    terms = Slices.of(joined, axes)
+    d_terms = terms.map(jnp.multiply, Slices.of(d_x, axes))
+    d_share = d_terms.sum() * slope
+    return terms.map(lambda term, d_term: d_term / total - term * d_share, d_terms).whole()
+
+  result = terms.map(lambda term: term / total).whole()
+  return result, tangent(terms.whole(), total, total**-2, tangents[0])
+
+
+_normalise_keeping_output = jax.custom_jvp(_normalise, nondiff_argnums=(1,))
+
+
+@_normalise_keeping_output.defjvp
+def _normalise_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+  result = _normalise_keeping_output(*primals, axes)
+  scaled = result * tangents[0]
+  return result, scaled - result * scaled.sum(axes, keepdims=True)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 3))
+def _softmax(x: jax.Array, axes: Axes, where: jax.Array | None, keep_output: bool) -> jax.Array:
+  (x,), narrow = widen(x)
+  x = _hide(x, where)
+  usual = _normalise_in_columns if has_columns(x, axes) else _normalise
+  result = (_normalise_keeping_output if keep_output else usual)(x, axes)
+  return narrow(result if where is None else jnp.where(where, result, 0))
+
+
+def softmax(
+  x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None, initial: Any = None
+) -> jax.Array:
+  r"""Turns scores into weights that sum to 1.
+
+  .. math:: e^{x_i} / \sum_j e^{x_j}
+
+  Args:
+    x: the scores.
+    axis: the axis or axes to sum over, or None for all.
+    where: booleans, false for the elements to hide.
+    initial: accepted for old callers, and has no effect.
+
+  Returns:
+    Floats in the shape of ``x``. Hidden elements give 0, and so does a slice with nothing but those
+    and ``-inf``.
+
+  Examples:
+    >>> nn.softmax(jnp.array([0.0, 0.0, jnp.nan]), where=jnp.array([True, True, False])).tolist()
+    [0.5, 0.5, 0.0]
+  """
+  del initial
+  x = number("x", x)
+  return _softmax(x, *reduction_arguments(axis, where, x), jax.softmax_custom_jvp.value)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _log_softmax(x: jax.Array, axes: Axes, where: jax.Array | None) -> jax.Array:
+  (x,), narrow = widen(x)
+  slices = Slices.of(_hide(x, where), axes)
+  peak = slices.max(-_largest(x))
+  log = jnp.log(_terms(slices.map(_bounded), _bounded(peak)).divisor())
+  return narrow(_hide(slices.map(lambda part: _below(part, peak) - log).whole(), where))
+
+
+def log_softmax(
+  x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None, initial: Any = None
+) -> jax.Array:
+  r"""The logarithm of :func:`softmax`.
+
+  .. math:: x_i - \log \sum_j e^{x_j}
+
+  Args:
+    x: the scores.
+    axis: the axis or axes to sum over, or None for all.
+    where: booleans, false for the elements to hide.
+    initial: accepted for old callers, and has no effect.
+
+  Returns:
+    Floats in the shape of ``x``. Hidden elements give ``-inf``.
+
+  Examples:
+    >>> nn.log_softmax(jnp.array([0.0, -1000.0])).tolist()
+    [0.0, -1000.0]
+  """
+  del initial
+  x = number("x", x)
+  return _log_softmax(x, *reduction_arguments(axis, where, x))
+
+
+def _weighted_terms(
+  a: jax.Array, b: jax.Array, axes: Axes, where: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+  """b exp(a - offset), and an offset that keeps their sum in range."""
+  limits = jnp.finfo(a.dtype)
+  a, b = jnp.broadcast_arrays(_hide(a, where), b if where is None else jnp.where(where, b, 0))
+  live = b != 0
+  peak = Slices.of(_hide(a, live), axes).max(float(limits.min))
+  # A term of weight 0 adds nothing, but its exponential is still its weight's gradient.
+  exponent = _below(_hide(a, live | jnp.isfinite(a)), peak)
+  if not jnp.iscomplexobj(a):
+    above = jnp.minimum(jnp.where(jnp.isfinite(a), a, 0) - peak, math.log(limits.max) - 1)
+    counted = jnp.isfinite(a) & live.any(axes, keepdims=True)
+    exponent = jnp.where(live, exponent, _hide(above, counted))
+  shrink = 2.0 ** -(limits.maxexp // 2)
+  huge = (jnp.abs(b) > 1 / shrink).any(axes, keepdims=True)
+  offset = jnp.where(huge, peak - math.log(shrink), peak)
+  return jnp.where(huge, b * shrink, b) * jnp.exp(exponent), offset
+
+
+@with_derivatives(lambda x: 1 / jnp.where(x == 0, jnp.inf, x))
+def _log(x: jax.Array) -> jax.Array:
+  return jnp.log(x)
+
+
+@jax.custom_jvp
+def _log_of_share(total: jax.Array, count: Any) -> jax.Array:
+  """For a total that is 0 or at least 1. Its derivative needs no selection, which is slow."""
+  return jnp.log(total / count)
+
+
+_log_of_share.defjvps(lambda d_total, _, total, count: d_total / jnp.maximum(total, 0.5), None)
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "keepdims", "return_sign", "mean"))
+def _logsumexp(
+  a: jax.Array,
+  b: jax.Array | None,
+  axes: Axes,
+  where: jax.Array | None,
+  *,
+  keepdims: bool,
+  return_sign: bool = False,
+  mean: bool = False,
+) -> Any:
+  (a, b), narrow = widen(a, b)
+  if b is None:
+    a = _hide(a, where)
+    slices = Slices.of(a, axes)
+    offset = slices.max(-_largest(a))
+    total = _terms(slices.map(_bounded), _bounded(offset)).sum()
+  else:
+    terms, offset = _weighted_terms(a, b, axes, where)
+    total = Slices.of(terms, axes).sum()
+  size = jnp.abs(total) if return_sign else total
+  divisor = count(a.shape, axes, where, size.dtype) if mean else 1.0
+  result = _log_of_share(size, divisor) if b is None and jnp.isrealobj(a) else _log(size / divisor)
+  result += _like(offset, result)
+
+  def finish(array: jax.Array) -> jax.Array:
+    return narrow(array if keepdims else array.squeeze(axes))
+
+  return (finish(result), finish(jnp.sign(total))) if return_sign else finish(result)
+
+
+@overload
+def logsumexp(
+  a: ArrayLike,
+  axis: Axis = None,
+  b: ArrayLike | None = None,
+  keepdims: bool = False,
+  return_sign: Literal[False] = False,
+  where: ArrayLike | None = None,
+) -> jax.Array: ...
+@overload
+def logsumexp(
+  a: ArrayLike,
+  axis: Axis = None,
+  b: ArrayLike | None = None,
+  keepdims: bool = False,
+  *,
+  return_sign: Literal[True],
+  where: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def logsumexp(
+  a: ArrayLike,
+  axis: Axis = None,
+  b: ArrayLike | None = None,
+  keepdims: bool = False,
+  return_sign: bool = False,
+  where: ArrayLike | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+def logsumexp(
+  a: ArrayLike,
+  axis: Axis = None,
+  b: ArrayLike | None = None,
+  keepdims: bool = False,
+  return_sign: bool = False,
+  where: ArrayLike | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+  r"""Adds numbers that are held as logarithms.
+
+  .. math:: \log \sum_i b_i e^{a_i}
+
+  Elements that ``where`` hides, or whose weight is 0, may hold anything.
+
+  Args:
+    a: the logarithms.
+    axis: the axis or axes to sum over, or None for all.
+    b: weights that broadcast with ``a``; by default 1.
+    keepdims: whether the summed axes stay, with size 1.
+    return_sign: whether to give the sum's sign apart. Without it, a negative sum gives NaN.
+    where: booleans, false for the elements to hide.
+
+  Returns:
+    The log of the sum or, with ``return_sign``, the pair of the log of its size and its sign. With
+    nothing to sum the result is ``-inf`` and its gradient 0.
+
+  Examples:
+    >>> round(float(nn.logsumexp(jnp.array([1000.0, 1000.0]))), 2)
+    1000.69
+  """
+  a, b = number("a", a), number("b", b) if b is not None else None
+  axes, where = reduction_arguments(axis, where, a, b)
+  keepdims, return_sign = checks.flag("keepdims", keepdims), checks.flag("return_sign", return_sign)
+  return _logsumexp(a, b, axes, where, keepdims=keepdims, return_sign=return_sign)
+
+
+def logmeanexp(
+  x: ArrayLike, axis: Axis = None, where: ArrayLike | None = None, keepdims: bool = False
+) -> jax.Array:
+  r"""Averages numbers that are held as logarithms.
+
+  .. math:: \log \frac{1}{n} \sum_{i=1}^n e^{x_i}
+
+  Args:
+    x: the logarithms.
+    axis: the axis or axes to average over, or None for all.
+    where: booleans, false for the elements to hide.
+    keepdims: whether the averaged axes stay, with size 1.
+
+  Returns:
+    The log of the mean of the elements that ``where`` keeps; ``-inf`` if it keeps none.
+
+  Examples:
+    >>> nn.logmeanexp(jnp.array([1000.0, 1000.0])).item()
+    1000.0
+  """
+  x = number("x", x)
+  axes, where = reduction_arguments(axis, where, x)
+  return _logsumexp(x, None, axes, where, keepdims=checks.flag("keepdims", keepdims), mean=True)

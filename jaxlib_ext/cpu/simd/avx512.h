@@ -1,0 +1,59 @@
+// AVX-512 F, BW, DQ and VL. portable.h says what each operation does.
+#pragma once
+
+#include <immintrin.h>
+
+#include "jaxlib_ext/cpu/simd/portable.h"
+
+namespace jax_ext::avx512 {
+
+constexpr int kVectorBytes = 64, kRegisters = 32;
+constexpr bool kHasPairProducts = true;
+using Floats = Simd<float, 16>;
+using Doubles = Simd<double, 8>;
+using Words = Simd<uint32_t, 16>;
+using Halves = Simd<uint16_t, 16>;
+using portable::Larger, portable::Smaller, portable::WidenBooleans;
+
+JAX_EXT_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+JAX_EXT_INLINE Doubles MultiplyAdd(Doubles a, Doubles b, Doubles c) {
+  return _mm512_fmadd_pd(a, b, c);
+}
+JAX_EXT_INLINE Floats Larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+JAX_EXT_INLINE Floats Smaller(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+
+// Adds to each sum the two products of the bfloat16 halves of its words. It is in assembly, so that
+// the rest of the build cannot come to need AVX512-BF16.
+JAX_EXT_INLINE Floats AddPairProducts(Words a, Words b, Floats sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+JAX_EXT_INLINE Floats WidenBooleans(Simd<uint8_t, 16> raw) {
+  return _mm512_maskz_mov_ps(_mm_test_epi8_mask(__m128i(raw), __m128i(raw)), _mm512_set1_ps(1));
+}
+JAX_EXT_INLINE Words ZeroExtend(Halves raw) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(raw)));
+}
+JAX_EXT_INLINE Floats WidenFloat16(Halves raw) {
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(raw));
+}
+JAX_EXT_INLINE Halves NarrowFloat16(Floats value) {
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+template <class V>
+JAX_EXT_INLINE V LoadFirst(const char* from, int64_t bytes) {
+  const __m512i loaded = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+  V value;
+  std::memcpy(&value, &loaded, sizeof value);
+  return value;
+}
+template <class V>
+JAX_EXT_INLINE void StoreFirst(char* to, int64_t bytes, V value) {
+  __m512i padded = {};
+  std::memcpy(&padded, &value, sizeof value);
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, padded);
+}
+
+}  // namespace jax_ext::avx512

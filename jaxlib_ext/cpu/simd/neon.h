@@ -1,0 +1,23 @@
+// AArch64's Advanced SIMD. portable.h says what each operation does.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "jaxlib_ext/cpu/simd/portable.h"
+
+namespace jax_ext::neon {
+
+constexpr int kVectorBytes = 16, kRegisters = 32;
+using Floats = Simd<float, 4>;
+using Doubles = Simd<double, 2>;
+using Halves = Simd<uint16_t, 4>;
+using portable::kHasPairProducts, portable::Larger, portable::Smaller, portable::WidenBooleans,
+    portable::ZeroExtend, portable::LoadFirst, portable::StoreFirst;
+
+JAX_EXT_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+JAX_EXT_INLINE Doubles MultiplyAdd(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+
+JAX_EXT_INLINE Floats WidenFloat16(Halves raw) { return vcvt_f32_f16(BitCast<float16x4_t>(raw)); }
+JAX_EXT_INLINE Halves NarrowFloat16(Floats value) { return BitCast<Halves>(vcvt_f16_f32(value)); }
+
+}  // namespace jax_ext::neon

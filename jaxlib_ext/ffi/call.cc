@@ -1,0 +1,187 @@
+#include "jaxlib_ext/ffi/call.h"
+
+#include <algorithm>
+#include <new>
+
+namespace jax_ext {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// In the order of `Type`.
+constexpr ffi::DataType kXlaTypes[] = {ffi::PRED, ffi::S32, ffi::U32, ffi::BF16,
+                                       ffi::F16,  ffi::F32, ffi::F64};
+
+std::string ShapeText(const std::vector<int64_t>& dims) {
+  std::string text;
+  for (int64_t size : dims) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + text + ")";
+}
+
+[[noreturn]] void Refuse(std::string_view name, const std::string& expected,
+                         const std::string& actual) {
+  throw std::invalid_argument(std::string(name) + ": expected " + expected + ", got " + actual);
+}
+
+[[noreturn]] void RefuseUnknown(std::string_view name, const std::string& what) {
+  throw std::invalid_argument(std::string(name) + ": " + what +
+                              " that this jaxlib_ext does not know");
+}
+
+Tensor Checked(Tensor tensor, Types types, const std::vector<int64_t>& batch, Shape shape,
+               Broadcast broadcast) {
+  if (!tensor) return tensor;
+  const int batch_rank = batch.size();
+  bool fits = tensor.rank == batch_rank + static_cast<int>(shape.size());
+  for (int axis = 0; fits && axis < tensor.rank; ++axis) {
+    const bool in_batch = axis < batch_rank;
+    const bool may_be_one =
+        broadcast == Broadcast::kAllAxes || (in_batch && broadcast == Broadcast::kBatchAxes);
+    const int64_t expected = in_batch ? batch[axis] : shape.begin()[axis - batch_rank];
+    fits = tensor.dims[axis] == expected || (may_be_one && tensor.dims[axis] == 1);
+  }
+  if (!fits) {
+    std::vector<int64_t> expected = batch;
+    expected.insert(expected.end(), shape);
+    Refuse(tensor.name, "shape " + ShapeText(expected),
+           ShapeText({tensor.dims, tensor.dims + tensor.rank}));
+  }
+  CheckType(tensor, types);
+  return tensor;
+}
+
+std::vector<std::string_view> SplitNames(const char* attribute, std::string_view list,
+                                         size_t count) {
+  std::vector<std::string_view> names;
+  names.reserve(count);
+  while (!list.empty()) {
+    names.push_back(list.substr(0, list.find(',')));
+    list.remove_prefix(std::min(list.size(), names.back().size() + 1));
+  }
+  if (names.size() != count) {
+    Refuse(attribute, std::to_string(count) + " names", std::to_string(names.size()));
+  }
+  return names;
+}
+
+}  // namespace
+
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : attributes_(attributes) {
+  const auto names = [&](const char* attribute, size_t count) {
+    return SplitNames(attribute, Attribute<std::string_view>(attribute), count);
+  };
+  known_attributes_.reserve(attributes.size());
+  buffers_.reserve(operands.size() + results.size());
+  for (std::string_view name : names("operands", operands.size())) {
+    buffers_.push_back({name, Unwrap(name, operands.get<ffi::AnyBuffer>(buffers_.size())), false});
+  }
+  for (std::string_view name : names("results", results.size())) {
+    const size_t index = buffers_.size() - operands.size();
+    buffers_.push_back({name, *Unwrap(name, results.get<ffi::AnyBuffer>(index)), true});
+  }
+}
+
+Tensor Call::Find(const char* name, bool is_result, bool take) {
+  for (Buffer& entry : buffers_) {
+    if (entry.is_result != is_result || entry.name != name) continue;
+    entry.taken |= take;
+    const auto dims = entry.buffer.dimensions();
+    const ffi::DataType type = entry.buffer.element_type();
+    const auto known = std::find(std::begin(kXlaTypes), std::end(kXlaTypes), type);
+    if (known == std::end(kXlaTypes)) {
+      Refuse(name, "a type that the kernels read", "XLA type " + std::to_string(int(type)));
+    }
+    return {name, static_cast<char*>(entry.buffer.untyped_data()), Type(known - kXlaTypes),
+            dims.begin(), static_cast<int>(dims.size())};
+  }
+  return {name};
+}
+
+Tensor Call::Peek(const char* name) {
+  const Tensor operand = Find(name, /*is_result=*/false, /*take=*/false);
+  return operand ? operand : Find(name, /*is_result=*/true, /*take=*/false);
+}
+
+Tensor Call::Operand(const char* name, Types types, Shape shape, Broadcast broadcast) {
+  return Checked(Find(name, /*is_result=*/false, /*take=*/true), types, batch_dims_, shape,
+                 broadcast);
+}
+
+Tensor Call::Result(const char* name, Types types, Shape shape, Broadcast broadcast) {
+  return Checked(Find(name, /*is_result=*/true, /*take=*/true), types, batch_dims_, shape,
+                 broadcast);
+}
+
+Batch Call::LeadingAxes(int rank) {
+  Check(rank >= 0, "an operand has too few axes");
+  batch_dims_.assign(rank, 1);
+  Batch batch{batch_dims_.data(), rank};
+  for (int axis = 0; axis < rank; ++axis) {
+    for (const Buffer& entry : buffers_) {
+      const auto dims = entry.buffer.dimensions();
+      if (batch_dims_[axis] == 1 && size_t(axis) < dims.size()) batch_dims_[axis] = dims[axis];
+    }
+    Check(!__builtin_mul_overflow(batch.size, batch_dims_[axis], &batch.size),
+          "the batch has more than 2^63 elements");
+  }
+  return batch;
+}
+
+void Call::CheckAllTaken() const {
+  for (const Buffer& entry : buffers_) {
+    if (!entry.taken) RefuseUnknown(entry.name, "a repeated buffer, or one");
+  }
+  for (std::string_view name : attributes_) {
+    if (std::count(known_attributes_.begin(), known_attributes_.end(), name)) continue;
+    if (name.find('_') != 0 && name.find('.') == name.npos) RefuseUnknown(name, "an attribute");
+  }
+}
+
+void Call::EachResult(void (*visit)(void* memory, int64_t bytes)) const {
+  for (const Buffer& entry : buffers_) {
+    if (entry.is_result) visit(entry.buffer.untyped_data(), entry.buffer.size_bytes());
+  }
+}
+
+void Check(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+void CheckRank(const Tensor& tensor, int rank) {
+  if (!tensor || tensor.rank == rank) return;
+  Refuse(tensor.name, "rank " + std::to_string(rank), "rank " + std::to_string(tensor.rank));
+}
+
+void CheckType(const Tensor& tensor, Types allowed) {
+  if (!tensor || std::count(allowed.begin(), allowed.end(), tensor.type)) return;
+  std::string expected;
+  for (Type type : allowed) (expected += expected.empty() ? "" : " or ") += NameOf(type);
+  Refuse(tensor.name, expected, NameOf(tensor.type));
+}
+
+Tensor Required(Tensor tensor) {
+  if (!tensor) Refuse(tensor.name, "a buffer", "none");
+  return tensor;
+}
+
+Types FloatingTypes(Type compute) {
+  static const Types wide = {Type::kFloat64};
+  static const Types narrow = {Type::kFloat32, Type::kBfloat16, Type::kFloat16};
+  return compute == Type::kFloat64 ? wide : narrow;
+}
+
+ffi::Error Guarded(const std::function<void()>& body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_ext: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jax_ext: out of memory for a kernel's scratch"};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_ext: ") + error.what());
+  }
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,369 @@
+"""Stock Flax and Keras layers under `jax_ext.patch`, beside the same layers without it."""
+
+import functools
+import inspect
+import pickle
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from absl.testing import absltest, parameterized
+from flax import linen, nnx
+
+import jax_ext
+from tests.frameworks import comparison
+from tests.frameworks.comparison import normal, randomized, with_gradients
+from tests.support import harness
+
+KEY = jax.random.key(0)
+X = normal(3, 7, 4)
+HOLES = np.array([[1, 1, 1, 1, 0, 0, 0], [0, 0, 1, 0, 1, 1, 0], [0] * 7], bool)
+PAIRS = HOLES[:, None, :, None] & HOLES[:, None, None, :]  # Padded queries see no key.
+LENGTHS = np.array([0, 2, 7])  # For a length of 0, Flax gives the carry after all the padding.
+
+slow = absltest.skipUnless(harness.THOROUGH, "for thorough runs")
+
+
+def in_linen(layer, *inputs, **options):
+  """A function of the parameters and the inputs, and then its arguments."""
+  variables = jax.eval_shape(functools.partial(layer.init, **options), KEY, *inputs)
+  call = functools.partial(layer.apply, rngs={"dropout": KEY}, **options)
+  return call, randomized(variables), *inputs
+
+
+def in_nnx(layer, *inputs, **options):
+  graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+
+  def call(parameters, *inputs):
+    layer = nnx.merge(graph, parameters, rest, copy=True)
+    results = layer(*inputs, **options)
+    return results, [n.astype("f4") for n in jax.tree.leaves(nnx.state(layer, nnx.RngCount))]
+
+  return call, randomized(parameters), *inputs
+
+
+def in_keras(layer, *inputs, **options):
+  layer.build(*(x.shape for x in inputs))
+
+  def call(weights, *inputs):
+    return layer.stateless_call(weights, layer.non_trainable_variables, *inputs, **options)[0]
+
+  return call, randomized(layer.get_weights()), *inputs
+
+
+def live_program(function, *arguments):
+  return harness.lowered(function, *arguments).as_text()
+
+
+def first_and_thorough(*cases):
+  """Each case compiles two gradients, so a quick run takes only the first."""
+  return parameterized.parameters(list(cases if harness.THOROUGH else cases[:1]))
+
+
+class TestCase(comparison.TestCase):
+  def setUp(self):
+    self.addCleanup(jax.config.update, "jax_disable_most_optimizations", False)
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
+
+  def assert_routed(self, name, function, *arguments, tolerance=1e-5):
+    expected = with_gradients(function, *arguments)
+    with jax_ext.patch() as patch:
+      traced = jax.jit(functools.partial(with_gradients, function)).trace(*arguments)
+      actual = traced.lower().compile()(*arguments)
+    self.assertEqual((set(patch.routed), patch.passed_over), ({name}, {}))
+    self.assertIn("jax_ext_backward", str(traced.jaxpr))
+    self.assertEqual(*(jax.tree.map(jax.typeof, each) for each in (actual, expected)))
+    self.assert_close(actual, expected, tolerance)
+
+  def assert_passed_over(self, reason, function, *arguments):
+    """The program is the framework's own."""
+    expected = live_program(function, *arguments)
+    with self.assertWarnsRegex(UserWarning, reason), jax_ext.patch() as patch:
+      actual = live_program(function, *arguments)
+    self.assertLen(patch.passed_over, 1)
+    self.assertEqual(actual, expected)
+
+
+class FlaxAttentionTest(TestCase):
+  @first_and_thorough(
+    ({}, {"mask": PAIRS.astype("f4")}, X),
+    ({"dropout_rate": 0.5}, {"deterministic": True}, X[0]),
+    ({"normalize_qk": True}, {"mask": PAIRS[None]}, np.stack([X, -X])),
+    ({"dtype": jnp.bfloat16}, {"mask": PAIRS}, X),
+  )
+  def test_linen(self, fields, options, x):
+    call = in_linen(linen.MultiHeadAttention(2, **fields), x, **options)
+    tolerance = 2**-4 if "dtype" in fields else 1e-5
+    self.assert_routed("flax.linen.dot_product_attention", *call, tolerance=tolerance)
+
+  @slow
+  def test_linen_s_function_with_a_wide_softmax(self):
+    function = functools.partial(linen.dot_product_attention, force_fp32_for_softmax=True)
+    heads = [jnp.asarray(normal(2, 5, 2, 4, seed=seed), jnp.bfloat16) for seed in range(3)]
+    name = "flax.linen.dot_product_attention"
+    self.assert_routed(name, function, *heads, normal(2, 1, 5), tolerance=2**-5)
+
+  @first_and_thorough(
+    ({"dropout_rate": 0.5, "num_kv_heads": 1}, {"mask": PAIRS, "is_causal": True}),
+    ({}, {"mask": PAIRS}),
+  )
+  def test_nnx(self, fields, options):
+    layer = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0), **fields)
+    layer.eval()
+    self.assert_routed("flax.nnx.dot_product_attention", *in_nnx(layer, X, **options))
+
+  def test_decoding(self):
+    layer = linen.MultiHeadAttention(2, decode=True)
+    variables = randomized(jax.eval_shape(layer.init, KEY, X))
+    variables["cache"]["cache_index"] = jnp.int32(3)
+    step = jax.jit(functools.partial(layer.apply, mutable="cache"))
+    expected = step(variables, X[:, :1])
+    with jax_ext.patch() as patch:
+      self.assert_close(step(variables, X[:, :1]), expected)
+    self.assertEqual(patch.routed.total(), 1)
+
+  def test_what_would_differ_is_passed_over(self):
+    plain, dropping = linen.MultiHeadAttention(2), linen.MultiHeadAttention(2, dropout_rate=0.5)
+    self.assert_passed_over("dropout is on", *in_linen(dropping, X, deterministic=False))
+    call, *arguments = in_linen(plain, X, sow_weights=True)
+    self.assert_passed_over("sown", functools.partial(call, mutable="intermediates"), *arguments)
+    einsums = dict.fromkeys(
+      ("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"), lambda: jnp.einsum
+    )
+    self.assert_passed_over("einsum is given", *in_linen(plain.clone(**einsums), X))
+    self.assert_passed_over("more axes", *in_linen(plain, X[0], mask=PAIRS[:1]))
+    layer = nnx.MultiHeadAttention(2, 4, decode=False, dropout_rate=0.5, rngs=nnx.Rngs(0))
+    self.assert_passed_over("dropout is on", *in_nnx(layer, X, deterministic=False))
+
+  def test_a_program_s_own_function_under_flax_s_name_is_left_alone(self):
+    with mock.patch.object(linen, "dot_product_attention", lambda query, key, value: -value):
+      with jax_ext.patch() as patch:
+        self.assert_same_bits(linen.dot_product_attention(X, X, X), -X)
+        jax.eval_shape(linen.MultiHeadAttention(2).init, KEY, X)
+    self.assertEqual(patch.routed, {"flax.linen.dot_product_attention": 1})
+
+  def test_layers_and_functions_keep_their_identity(self):
+    function, layer = linen.dot_product_attention, linen.MultiHeadAttention(2)
+
+    def described():
+      return inspect.signature(function), pickle.dumps(function), hash(layer.clone())
+
+    before, code = described(), function.__code__
+    with jax_ext.patch():
+      jax.eval_shape(layer.init, KEY, X)
+      self.assertEqual(described(), before)
+    self.assertEqual((described(), function.__code__, vars(function)), (before, code, {}))
+
+
+class FlaxRecurrentTest(TestCase):
+  @first_and_thorough(
+    ("OptimizedLSTMCell", {"seq_lengths": LENGTHS, "return_carry": True}),
+    ("LSTMCell", {}),
+    ("GRUCell", {"reverse": True, "keep_order": True, "time_major": True, "return_carry": True}),
+    ("GRUCell", {"seq_lengths": LENGTHS, "reverse": True}),
+    ("GRUCell", {"seq_lengths": LENGTHS, "return_carry": True}),
+  )
+  def test_layers(self, cell, switches):
+    self.assert_routed(
+      "flax.linen.RNN", *in_linen(linen.RNN(getattr(linen, cell)(5)), X, **switches)
+    )
+    layer = nnx.RNN(getattr(nnx, cell)(4, 5, rngs=nnx.Rngs(0)))
+    self.assert_routed("flax.nnx.RNN", *in_nnx(layer, X, **switches))
+
+  def test_an_export_holds_flax_s_own_program(self):
+    call, *arguments = in_linen(linen.RNN(linen.GRUCell(5)), X)
+    self.assert_passed_over(
+      "export_checks", lambda *a: jax.export.export(jax.jit(call))(*arguments).call(*a), *arguments
+    )
+
+  def test_a_wide_cell_is_routed_only_with_enough_frames(self):
+    call, variables, _ = in_linen(linen.RNN(linen.GRUCell(128)), X)
+    self.assert_passed_over("fewer than 128 frames", call, variables, X)
+    layer = nnx.RNN(
+      nnx.GRUCell(4, 128, recurrent_kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    )
+    self.assert_passed_over("fewer than 128 frames", *in_nnx(layer, X))
+    with jax_ext.patch() as patch:
+      jax.eval_shape(jax.vmap(call, (None, 0)), variables, np.stack([X] * 7))
+    self.assertEqual(patch.routed, {"flax.linen.RNN": 1})
+
+  def test_lengths_past_the_end(self):
+    layer = linen.RNN(linen.GRUCell(5), return_carry=True, reverse=True, keep_order=True)
+    call, *arguments = in_linen(layer, X, seq_lengths=np.array([9, -2, 3]))
+    expected = jax.jit(call)(*arguments)
+    with jax_ext.patch() as patch:
+      self.assert_close(jax.jit(call)(*arguments), expected)
+    self.assertEqual(patch.routed, {"flax.linen.RNN": 1})
+
+  @slow
+  def test_bidirectional_in_a_narrow_type(self):
+    class Subclass(linen.RNN):
+      def __call__(self, x, **options):
+        return super().__call__(2 * x, **options)
+
+    cells = linen.GRUCell(5, dtype=jnp.bfloat16), linen.LSTMCell(3, dtype=jnp.bfloat16)
+    layer = linen.Bidirectional(*map(Subclass, cells), time_major=True, return_carry=True)
+    call = in_linen(layer, X.swapaxes(0, 1), seq_lengths=LENGTHS)
+    self.assert_routed("flax.linen.RNN", *call, tolerance=2**-4)
+
+  def test_init_gives_the_same_variables(self):
+    class Model(linen.Module):
+      @linen.compact
+      def __call__(self, x):
+        boxed = linen.with_partitioning(linen.initializers.normal(), (None, None))
+        cell = linen.GRUCell(4, kernel_init=boxed, recurrent_kernel_init=boxed)
+        layer = linen.remat(linen.RNN)(cell)
+        return linen.MultiHeadAttention(2)(layer(layer(x)))
+
+    init = jax.jit(Model().init)
+    expected = init(KEY, X)
+    with jax_ext.patch() as patch:
+      actual = init(KEY, X)
+    self.assertEqual(set(patch.routed), {"flax.linen.RNN", "flax.linen.dot_product_attention"})
+    self.assertEqual(jax.tree.structure(actual), jax.tree.structure(expected))
+    self.assert_same_bits(actual, expected)
+
+  def test_what_would_differ_in_linen_is_passed_over(self):
+    class Leaky(linen.GRUCell):
+      def __call__(self, carry, inputs):
+        return super().__call__(carry / 2, inputs)
+
+    stepwise = {"variable_axes": {"params": 0}, "variable_broadcast": False}
+    for reason, layer in {
+      "got SimpleCell": linen.RNN(linen.SimpleCell(5)),
+      "got Leaky": linen.RNN(Leaky(5)),
+      "expected tanh": linen.RNN(linen.GRUCell(5, activation_fn=jnp.sin)),
+      "for each step": linen.RNN(linen.GRUCell(5), **stepwise),
+    }.items():
+      self.assert_passed_over(reason, *in_linen(layer, X))
+    call, *arguments = in_linen(linen.RNN(linen.GRUCell(5)), X)
+    capturing = functools.partial(call, capture_intermediates=True)
+    self.assert_passed_over("captured", capturing, *arguments)
+    with linen.intercept_methods(lambda method, a, named, _: method(*a, **named)):
+      self.assert_passed_over("intercepted", call, *arguments)
+
+  def test_what_would_differ_in_nnx_is_passed_over(self):
+    rngs = nnx.Rngs(0)
+    for reason, dense in {
+      "got LoRALinear": nnx.LoRALinear(4, 15, lora_rank=1, rngs=rngs),
+      "a type of its own": nnx.Linear(4, 15, dtype=jnp.bfloat16, rngs=rngs),
+    }.items():
+      cell = nnx.GRUCell(4, 5, rngs=rngs)
+      cell.dense_i = dense
+      self.assert_passed_over(reason, *in_nnx(nnx.RNN(cell), X))
+    cell = nnx.LSTMCell(4, 5, rngs=rngs)
+    cell.ii = nnx.Linear(4, 5, use_bias=True, rngs=rngs)
+    self.assert_passed_over("biases", *in_nnx(nnx.RNN(cell), X))
+
+
+class KerasAttentionTest(TestCase):
+  @first_and_thorough(
+    ({"dropout": 0.5, "value_dim": 3}, {"attention_mask": PAIRS[:, 0]}, X),
+    ({"dropout": 0.5, "dtype": "mixed_bfloat16"}, {"use_causal_mask": True}, X),
+    ({}, {"attention_mask": normal(2, 3, 4, 1, 4) > 0}, normal(2, 3, 4, 5)),
+    ({"attention_axes": 1}, {"attention_mask": normal(2, 3, 3) > 0}, normal(2, 3, 4, 5)),
+  )
+  def test_multi_head(self, fields, options, x):
+    call = in_keras(keras.layers.MultiHeadAttention(2, 4, **fields), x, x, **options)
+    tolerance = 2**-4 if "dtype" in fields else 1e-5
+    self.assert_routed("keras.layers.MultiHeadAttention", *call, tolerance=tolerance)
+
+  @slow
+  def test_grouped(self):
+    layer = keras.layers.GroupQueryAttention(4, 4, 2, dropout=0.5)
+    call = in_keras(layer, X, X, attention_mask=PAIRS[:, 0].astype("f4"), training=False)
+    self.assert_routed("keras.layers.GroupQueryAttention", *call)
+
+  def test_without_dropout_it_goes_through_jax(self):
+    layer = keras.layers.MultiHeadAttention(2, 4)
+    call = in_keras(layer, X, X, attention_mask=PAIRS[:, 0], use_causal_mask=True)
+    self.assert_routed("jax.nn.dot_product_attention", *call)
+
+  def test_what_would_differ_is_passed_over(self):
+    class Sharper(keras.layers.MultiHeadAttention):
+      def _masked_softmax(self, scores, attention_mask=None):
+        return super()._masked_softmax(2 * scores, attention_mask)
+
+    for reason, kind, options in (
+      ("dropout is on", keras.layers.MultiHeadAttention, {"training": True}),
+      ("scores", keras.layers.MultiHeadAttention, {"return_attention_scores": True}),
+      ("Sharper changes", Sharper, {}),
+    ):
+      self.assert_passed_over(reason, *in_keras(kind(2, 4, dropout=0.5), X, X, **options))
+
+
+class KerasRecurrentTest(TestCase):
+  @first_and_thorough(
+    ("GRU", {"dropout": 0.5}, {"training": True}),
+    ("LSTM", {"go_backwards": True, "dropout": 0.5}, {"training": True}),
+    ("LSTM", {"recurrent_dropout": 0.5}, {"mask": HOLES}),
+    ("GRU", {"dtype": "mixed_bfloat16", "reset_after": False}, {"mask": HOLES}),
+  )
+  def test_layers(self, name, fields, options):
+    layer = getattr(keras.layers, name)(5, return_sequences=True, return_state=True, **fields)
+    tolerance = 2**-4 if "dtype" in fields else 1e-5
+    self.assert_routed(f"keras.layers.{name}", *in_keras(layer, X, **options), tolerance=tolerance)
+
+  @slow
+  def test_wrappers(self):
+    layer = keras.layers.Bidirectional(keras.layers.LSTM(5, return_sequences=True))
+    self.assert_routed("keras.layers.LSTM", *in_keras(layer, X))
+    self.assert_routed("keras.layers.RNN", *in_keras(keras.layers.RNN(keras.layers.GRUCell(5)), X))
+
+  def test_a_compiled_model_follows_the_patch_and_saves_as_before(self):
+    layers = keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.LSTM(5)
+    model, tokens = keras.Sequential([keras.Input((7,)), *layers]), HOLES * np.arange(1, 8)
+    expected, config = model.predict(tokens, verbose=0), model.get_config()
+    with jax_ext.patch() as patch:
+      self.assert_close(model.predict(tokens, verbose=0), expected)
+      self.assertEqual(model.get_config(), config)
+    self.assertEqual(patch.routed, {"keras.layers.LSTM": 1})
+
+  def test_what_would_differ_is_passed_over(self):
+    class Leaky(keras.layers.GRUCell):
+      def call(self, inputs, states, training=False):
+        return super().call(inputs / 2, states, training)
+
+    for reason, layer in {
+      "expected tanh": keras.layers.LSTM(5, activation="elu"),
+      "recurrent_dropout": keras.layers.GRU(5, recurrent_dropout=0.5),
+      "got Leaky": keras.layers.RNN(Leaky(5)),
+      "fewer than 128 frames": keras.layers.GRU(128, recurrent_initializer="ones"),
+      "got SimpleRNNCell": keras.layers.SimpleRNN(5),
+    }.items():
+      self.assert_passed_over(reason, *in_keras(layer, X, training=True))
+
+
+class ImportsTest(TestCase):
+  def test_frameworks_may_be_imported_after_the_patch(self):
+    code = """if True:
+      import sys, jax, jax_ext
+      patch = jax_ext.patch()
+      assert not {"flax", "keras"} & sys.modules.keys()
+      import jax_ext.keras, keras
+      from flax import nnx
+      x = jax.numpy.ones((1, 2, 1, 2))
+      jax.eval_shape(nnx.dot_product_attention, x, x, x)
+      keras.layers.GRU(2, kernel_initializer="ones", recurrent_initializer="ones")(x[0])
+      print(*patch.routed, type(keras.__loader__).__name__)
+    """
+    result = harness.run_python(code)
+    expected = "flax.nnx.dot_product_attention keras.layers.GRU SourceFileLoader\n"
+    self.assertEqual(result.stdout, expected, result.stderr)
+
+  def test_a_version_that_it_cannot_reach_warns(self):
+    finders = list(sys.meta_path)
+    with mock.patch.dict(vars(linen)), self.assertWarnsRegex(UserWarning, "this version of flax"):
+      del linen.RNN
+      jax_ext.patch().undo()
+    self.assertEqual(sys.meta_path, finders)
+
+  def test_page(self):
+    self.assert_page_runs("docs/patch.md")
+
+
+if __name__ == "__main__":
+  absltest.main()
