@@ -72,6 +72,7 @@ def _standardize(
   (x, mean, variance, epsilon), narrow = widen(x, mean, variance, epsilon)
   if where is not None:
     x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, where.shape))
+    where = jax.lax.broadcast_to_rank(where, x.ndim)
   if variance is None and not fast and not jnp.iscomplexobj(x):
     deviation = x if mean is None else x - mean
     result, _ = _by_own_moments(axes, mean is None, deviation, epsilon, where)

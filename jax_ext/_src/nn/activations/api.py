@@ -28,7 +28,9 @@ def identity(x: ArrayLike) -> jax.Array:
     >>> nn.identity(2).item()
     2
   """
-  return checks.as_array("x", x)
+  x = checks.as_array("x", x)
+  # These modes look only at what a compiled function returns.
+  return jax.jit(jnp.asarray)(x) if jax.debug_nans.value or jax.debug_infs.value else x
 
 
 def relu(x: ArrayLike) -> jax.Array:
