@@ -20,7 +20,7 @@ def _prefill() -> list[timing.Contender]:
   import generation
   import gpt2
 
-  model, weights, _ = generation.load(gpt2.Model, gpt2.DEFAULT)
+  model, weights, _ = generation.load(gpt2.Model, gpt2.DEFAULT, None)
   tokens = np.random.default_rng(0).integers(len(weights["wte.weight"]), size=(1, 1024))
 
   def on(module: Any) -> timing.Contender:
@@ -28,7 +28,7 @@ def _prefill() -> list[timing.Contender]:
       return module.dot_product_attention(*heads, is_causal=True).reshape(*tokens.shape, -1)
 
     def prefill(weights: Any, tokens: jax.Array) -> jax.Array:
-      with mock.patch.object(gpt2, "nn", module):
+      with mock.patch.multiple(nn, gelu=module.gelu, standardize=module.standardize):
         hidden = model.hidden(weights, tokens, np.arange(tokens.shape[1]), attend)
       return model.logits(weights, hidden[:, -1])
 

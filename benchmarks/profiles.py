@@ -17,7 +17,7 @@ _NAMES = "bert", "vit", "gpt2", "gqa", "decode", "stream", "small", "tagger", "l
 # The first pattern that matches a function's name claims its samples. Softmax is inlined in
 # attention's tasks.
 PARTS = {
-  "products": r"MultiplyTiles|DotProducts|AddStrips|FewRows<\w+>::Multiply",
+  "products": r"MultiplyTile|DotProducts|AddStrips|FewRows<\w+>::Multiply",
   "copies": r"Pack<|memset|memcpy|memmove",
   "softmax or cell": r"Attend|RunPairs|Tile<|Softmax<|RunCell",
   "the rest": r"",

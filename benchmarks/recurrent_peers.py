@@ -69,13 +69,15 @@ def _in_jax(problem: Problem, run: Callable[..., Any], weights: Any, training: b
   return Contender(jitted(run, *arguments).run, lambda results: results[:1])
 
 
-def in_jax_ext(problem: Problem, training: bool) -> Contender:
+def in_jax_ext(problem: Problem, training: bool, storage: str | None = None) -> Contender:
+  """With a `storage`, the weights are prepared in it."""
   layer = dataclasses.replace(problem.layer, implementation="cpu")
 
   def run(weights: Any, x: Any, states: Any, lengths: Any) -> Any:
     return layer(weights, x, states if len(states) == 2 else states[0], lengths)
 
-  return _in_jax(problem, run, problem.weights, training)
+  weights = layer.prepare(problem.weights, storage) if storage else problem.weights
+  return _in_jax(problem, run, weights, training)
 
 
 def _scan_step(w_hh: Any, b_hh: Any, state: Any, now: Any) -> Any:
@@ -157,8 +159,11 @@ def in_torch(problem: Problem, training: bool) -> Contender:
   return Contender(run, arrays)
 
 
-def in_onnx(problem: Problem) -> Contender:
-  """The weights are constants of the graph, so that ONNX Runtime packs them only once."""
+def in_onnx(problem: Problem, int8: bool = False) -> Contender:
+  """The weights are constants of the graph, so that ONNX Runtime packs them only once.
+
+  Its int8 LSTM rounds the activations to 8 bits too.
+  """
   shape, make = problem.shape, onnx.helper.make_node
   order = [0, 3, 1, 2] if problem.cell == "LSTM" else [1, 0, 2]
   options = {} if problem.cell == "LSTM" else {"linear_before_reset": 1}
@@ -183,8 +188,18 @@ def in_onnx(problem: Problem) -> Contender:
     feed.update(states)
     names = [f"x{layer}", *weights, "lengths" * ("lengths" in feed), *states]
     finals += [f"final_{name}" for name in states]
+    operator = problem.cell
+    if int8:
+      operator, options["domain"] = "DynamicQuantizeLSTM", "com.microsoft"
+      names.append("")  # No peepholes.
+      for name in (f"W{layer}", f"R{layer}"):
+        scales = np.abs(weights[name]).max(2) / 127
+        constants[name] = np.round(weights[name] / scales[..., None]).astype(np.int8).mT.copy()
+        extra = {f"{name}_scale": scales, f"{name}_zero": np.zeros_like(scales, np.int8)}
+        constants.update(extra)
+        names += extra
     nodes += [
-      make(problem.cell, names, [f"y{layer}", *finals[-len(states) :]], **options),
+      make(operator, names, [f"y{layer}", *finals[-len(states) :]], **options),
       make("Transpose", [f"y{layer}"], [f"t{layer}"], perm=[0, 2, 1, 3]),
       make("Reshape", [f"t{layer}", "flat"], [f"x{layer + 1}"]),
     ]

@@ -36,6 +36,18 @@ FAULTS = (
   ("a lane's window too wide", "attention/small.simd.cc", "index < end ?", "index <= end ?"),
   ("a dropped tail", "matmul/few_rows.simd.cc", "column == b.width", "b.width - column < 2"),
   ("a deep product overwritten", "matmul/panels.h", "first == 0 ? update : Update::kAdd", "update"),
+  (
+    "a deep sum lost under a bias",
+    "matmul/prepared.simd.cc",
+    "if (first > 0) addend = {c.data",
+    "if (first > 0 && !p_.bias) addend = {c.data",
+  ),
+  (
+    "another panel's scales",
+    "matmul/prepared.simd.cc",
+    "scales + columns.begin",
+    "scales + offset",
+  ),
   ("swapped gates", "../rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
   ("a reset one step off", "rnn/sequences.h", "At(rank, time + backward)", "At(rank, time)"),
   (

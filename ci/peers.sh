@@ -6,5 +6,5 @@ cd "$(dirname "$0")/.."
 python3 build/build.py setup test examples peers
 .venv/bin/python -m pip install --quiet --no-deps "silero-vad==6.3.*"
 .venv/bin/python -m pytest --quiet --numprocesses 2 tests/peers
-.venv/bin/python examples/gpt2.py "The library opened" "Rain" --tokens 5
+.venv/bin/python examples/gpt2.py "The library opened" "Rain" --tokens 5 --storage int8
 python3 build/build.py demo --steps 5

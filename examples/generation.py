@@ -20,13 +20,19 @@ import tokenizers
 
 from jax_ext import nn
 
-Weights = dict[str, jax.Array]
+STORAGES = "float32", "bfloat16", "float16", "int8"
+Weights = dict[str, Any]
 Cache = list[tuple[jax.Array, jax.Array]]
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]  # Layer, query, key, value.
 
 
-def load(kind: Any, name: str) -> tuple[Any, Weights, tokenizers.Tokenizer]:
-  """Fetches a model from the Hugging Face hub. `kind` is a dataclass of its settings."""
+def load(
+  kind: Any, name: str, storage: str | None = "float32"
+) -> tuple[Any, Weights, tokenizers.Tokenizer]:
+  """Fetches a model from the Hugging Face hub. `kind` is a dataclass of its settings.
+
+  Its matrices are prepared in `storage` or, with None, left to XLA.
+  """
   fetch = functools.partial(huggingface_hub.hf_hub_download, name)
   with open(fetch("config.json")) as file:
     settings = json.load(file)
@@ -35,6 +41,8 @@ def load(kind: Any, name: str) -> tuple[Any, Weights, tokenizers.Tokenizer]:
     key.removeprefix("transformer.").removeprefix("model."): array.astype(jnp.float32)
     for key, array in safetensors.flax.load_file(fetch("model.safetensors")).items()
   }
+  for key, matrix in model.take_matrices(weights):
+    weights[key] = nn.prepare_weights(matrix, storage) if storage else matrix
   return model, weights, tokenizers.Tokenizer.from_file(fetch("tokenizer.json"))
 
 
@@ -72,7 +80,7 @@ def forward(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _likeliest(model: Any, weights: Weights, hidden: jax.Array) -> jax.Array:
+def likeliest(model: Any, weights: Weights, hidden: jax.Array) -> jax.Array:
   return model.logits(weights, hidden[:, -1:]).argmax(-1)
 
 
@@ -85,7 +93,7 @@ def generate(
   for _ in range(count):
     hidden, cache = forward(model, weights, cache, tokens, offset, starts)
     offset += tokens.shape[1]
-    tokens = _likeliest(model, weights, hidden)
+    tokens = likeliest(model, weights, hidden)
     chosen.append(tokens)
   return np.hstack(chosen)
 
@@ -95,8 +103,9 @@ def main(kind: Any, default: str, description: str | None) -> None:
   parser.add_argument("prompts", nargs="+", metavar="prompt")
   parser.add_argument("--tokens", type=int, default=40, help="how many to generate")
   parser.add_argument("--model", default=default, help="its name on the Hugging Face hub")
+  parser.add_argument("--storage", choices=STORAGES, default="float32", help="of the matrices")
   options = parser.parse_args()
-  model, weights, tokenizer = load(kind, options.model)
+  model, weights, tokenizer = load(kind, options.model, options.storage)
   prompts = [tokenizer.encode(text).ids or [model.eos_token_id] for text in options.prompts]
   if not 1 <= options.tokens <= (room := model.max_length - max(map(len, prompts))):
     parser.error(f"--tokens: expected 1 to the {max(room, 0)} that fit, got {options.tokens}")

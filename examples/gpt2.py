@@ -1,6 +1,7 @@
 """Continues prompts with GPT-2, on jax_ext's attention. Needs the `examples` extra."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import generation
 import jax
@@ -29,11 +30,18 @@ class Model:
   def cache_shape(self) -> tuple[int, int, int]:
     return self.n_layer, self.n_head, self.n_embd // self.n_head
 
+  def take_matrices(self, weights: Weights) -> Iterator[tuple[str, jax.Array]]:
+    """Those of the dense layers, as `(inputs, outputs)`."""
+    for i in range(self.n_layer):
+      for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):
+        yield f"h.{i}.{name}", weights.pop(f"h.{i}.{name}.weight")
+    yield "logits", weights["wte.weight"].T
+
   def hidden(
     self, weights: Weights, tokens: jax.Array, positions: jax.Array, attend: Attend
   ) -> jax.Array:
     def dense(name: str, x: jax.Array) -> jax.Array:
-      return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+      return nn.linear(x, weights[name], weights[f"{name}.bias"])
 
     def norm(name: str, x: jax.Array) -> jax.Array:
       x = nn.standardize(x, epsilon=self.layer_norm_epsilon)
@@ -48,7 +56,7 @@ class Model:
     return norm("ln_f", x)
 
   def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
-    return jnp.inner(hidden, weights["wte.weight"])
+    return nn.linear(hidden, weights["logits"])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Continues prompts with SmolLM2, whose query heads share key heads. Needs the `examples` extra."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import generation
 import jax
@@ -10,6 +11,14 @@ from generation import Attend, Weights
 from jax_ext import nn
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Projections of one input make one product.
+DENSE = {
+  "attention_in": ("self_attn.q", "self_attn.k", "self_attn.v"),
+  "attention_out": ("self_attn.o",),
+  "mlp_in": ("mlp.gate", "mlp.up"),
+  "mlp_out": ("mlp.down",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +44,18 @@ class Model:
       self.hidden_size // self.num_attention_heads,
     )
 
+  def take_matrices(self, weights: Weights) -> Iterator[tuple[str, jax.Array]]:
+    """Those of the dense layers, as `(inputs, outputs)`."""
+    for i in range(self.num_hidden_layers):
+      for name, parts in DENSE.items():
+        rows = [weights.pop(f"layers.{i}.{part}_proj.weight") for part in parts]
+        yield f"layers.{i}.{name}", jnp.concatenate(rows).T
+    yield "logits", weights["embed_tokens.weight"].T
+
   def hidden(
     self, weights: Weights, tokens: jax.Array, positions: jax.Array, attend: Attend
   ) -> jax.Array:
-    width = self.cache_shape[2]
+    width, queries = self.cache_shape[2], self.num_attention_heads
     angle = positions[..., None, None] * self.rope_theta ** (-jnp.arange(0, width, 2) / width)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
 
@@ -47,7 +64,7 @@ class Model:
       return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
     def dense(name: str, x: jax.Array) -> jax.Array:
-      return jnp.inner(x, weights[f"{name}_proj.weight"])
+      return nn.linear(x, weights[name])
 
     def norm(name: str, x: jax.Array) -> jax.Array:
       return nn.standardize(x, mean=0.0, epsilon=self.rms_norm_eps) * weights[f"{name}.weight"]
@@ -56,18 +73,16 @@ class Model:
     for i in range(self.num_hidden_layers):
       layer = f"layers.{i}"
       normed = norm(f"{layer}.input_layernorm", x)
-      query, key, value = (
-        dense(f"{layer}.self_attn.{name}", normed).reshape(*tokens.shape, -1, width)
-        for name in "qkv"
-      )
-      x += dense(f"{layer}.self_attn.o", attend(i, rotate(query), rotate(key), value))
+      heads = dense(f"{layer}.attention_in", normed).reshape(*tokens.shape, -1, width)
+      query, key, value = jnp.split(heads, [queries, queries + self.num_key_value_heads], 2)
+      x += dense(f"{layer}.attention_out", attend(i, rotate(query), rotate(key), value))
       normed = norm(f"{layer}.post_attention_layernorm", x)
-      gate, up = (dense(f"{layer}.mlp.{name}", normed) for name in ("gate", "up"))
-      x += dense(f"{layer}.mlp.down", nn.silu(gate) * up)
+      gate, up = jnp.split(dense(f"{layer}.mlp_in", normed), 2, -1)
+      x += dense(f"{layer}.mlp_out", nn.silu(gate) * up)
     return norm("norm", x)
 
   def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
-    return jnp.inner(hidden, weights["embed_tokens.weight"])
+    return nn.linear(hidden, weights["logits"])
 
 
 if __name__ == "__main__":

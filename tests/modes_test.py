@@ -16,7 +16,7 @@ from tests.support import harness
 
 SIZES = 4, 3, 1, False  # Inputs, units, layers, and whether there are two directions.
 # These compute nothing on a device.
-ON_THE_HOST = r"^(get_|from_|to_|initializers$|Initializer$)"
+ON_THE_HOST = r"^(get_|from_|to_|initializers$|Initializer$|Prepared)"
 
 
 @functools.cache
@@ -37,6 +37,7 @@ def given():
   for cell in ("lstm", "gru", "elman"):
     size = getattr(rnn, f"get_num_params_in_{cell}")(*SIZES)
     arrays[cell] = random.normal(0, 0.3, size).astype(np.float32)
+  arrays["matrix"] = random.normal(0, 1, (4, 3)).astype(np.float32)
   return types.SimpleNamespace(**jax.device_put(arrays))
 
 
@@ -69,6 +70,12 @@ def recurrent(cell, function):
 def lstm_ref(_, x, a):
   parts = rnn.unpack_lstm_weights(a.lstm, *SIZES)
   return rnn.lstm_ref(x, a.state, a.state, *parts, a.lengths, *SIZES[:3], 0.0, False)
+
+
+def running_sum(module, x, a):
+  if module is nn:
+    return rnn.scan_cell(lambda _, h, x: (h + x, h + x), None, a.first, x)
+  return jax.lax.scan(lambda h, x: (h + x, h + x), a.first, x.swapaxes(0, 1))
 
 
 def repacked(cell):
@@ -111,8 +118,10 @@ CALLS = {
   "ring_attention *": ring,
   "scaled_matmul *": lambda _, x, a: nn.scaled_matmul(x, x, a.scales, a.scales),
   "scaled_dot_general": lambda m, x, a: m.scaled_dot_general(x, x, (((2,), (2,)), ((0,), (0,)))),
+  "linear prepare_weights *": lambda _, x, a: nn.linear(x, nn.prepare_weights(a.matrix, "int8")),
+  "GRU prepared *": lambda _, x, a: rnn.GRU(4, 3)(rnn.GRU(4, 3).prepare(a.gru, "int8"), x),
   "lstm_ref *": lstm_ref,
-  "scan_cell *": lambda _, x, a: rnn.scan_cell(lambda _, h, x: (h + x, h + x), None, a.first, x),
+  "scan_cell": running_sum,
   "swap_lstm_gates *": lambda _, x, a: rnn.swap_lstm_gates(a.lstm, *SIZES),
 }
 for name in REDUCTIONS:
@@ -127,7 +136,9 @@ DRAWN = set(initializers.__all__) - {"Initializer"}
 for name in DRAWN:
   CALLS[name] = drawn(name)
 NAMED = {word for name in CALLS for word in name.split()}
-for name in set(nn.__all__) - NAMED - {"initializers", "get_scaled_dot_general_config"}:
+for name in (
+  set(nn.__all__) - NAMED - {"initializers", "get_scaled_dot_general_config", "PreparedWeights"}
+):
   CALLS[name] = lambda m, x, a, name=name: getattr(m, name)(x)
 CALLS |= {name: lambda m, x, a, name=name: getattr(m, name)(x) for name in REDUCTIONS}
 NO_GRADIENT = re.compile(
@@ -166,6 +177,8 @@ class ModesTest(harness.TestCase):
 
   @parameterized.parameters(
     [("dot_product_attention packed *", False), ("LSTM *", False), ("elu", False)]
+    + [("linear prepare_weights *", True), ("GRU prepared *", False)]
+    + [("identity", True), ("standardize masked", False)]
     + harness.sample(FORMS, 12)
   )
   def test_modes(self, name, gradient):

@@ -15,6 +15,7 @@ from jax_ext._src.recurrent.api import lstm_ref as lstm_ref
 from jax_ext._src.recurrent.layers import GRU as GRU
 from jax_ext._src.recurrent.layers import LSTM as LSTM
 from jax_ext._src.recurrent.layers import Elman as Elman
+from jax_ext._src.recurrent.prepared import PreparedLayers as PreparedLayers
 from jax_ext._src.recurrent.scan import scan_cell as scan_cell
 from jax_ext._src.recurrent.weights import get_num_params_in_elman as get_num_params_in_elman
 from jax_ext._src.recurrent.weights import get_num_params_in_gru as get_num_params_in_gru

@@ -10,7 +10,7 @@ namespace ffi = xla::ffi;
 
 // In the order of `Type`.
 constexpr ffi::DataType kXlaTypes[] = {ffi::PRED, ffi::S32, ffi::U32, ffi::BF16,
-                                       ffi::F16,  ffi::F32, ffi::F64};
+                                       ffi::F16,  ffi::F32, ffi::F64, ffi::S8};
 
 std::string ShapeText(const std::vector<int64_t>& dims) {
   std::string text;
@@ -169,6 +169,16 @@ Types FloatingTypes(Type compute) {
   static const Types wide = {Type::kFloat64};
   static const Types narrow = {Type::kFloat32, Type::kBfloat16, Type::kFloat16};
   return compute == Type::kFloat64 ? wide : narrow;
+}
+
+Types PreparedTypes() {
+  static const Types types = {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8};
+  return types;
+}
+
+void CheckScales(const Tensor& panels, const Tensor& scales) {
+  Check(static_cast<bool>(scales) == (panels.type == Type::kInt8),
+        "scales: expected them with int8 panels, and with no others");
 }
 
 ffi::Error Guarded(const std::function<void()>& body) {

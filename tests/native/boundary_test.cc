@@ -26,7 +26,7 @@ bool Damage(Random& random, Invocation& call) {
       side["mystery"] = array;
       return true;
     case 2:
-      array.type = static_cast<Type>(random.Between(0, 6));
+      array.type = static_cast<Type>(random.Between(0, 7));
       array = {array.type, dims};
       return false;
     case 3: {
@@ -46,6 +46,7 @@ bool Damage(Random& random, Invocation& call) {
       }
       return false;
     default:
+      if (call.attributes.empty()) return false;
       using Attribute = decltype(call.attributes)::mapped_type;
       AnyOf(random, call.attributes).second = random.Of<Attribute>(
           {int64_t{-1}, int64_t{0}, int64_t{3}, int64_t{1} << 32, INT64_MAX, INT64_MIN, -1.0, 1.0,
@@ -55,7 +56,12 @@ bool Damage(Random& random, Invocation& call) {
 }
 
 const Test damaged_calls("damaged_calls", [](Random& random) {
-  const Training training = random.Chance(50) ? DrawAttention(random) : DrawRecurrent(random);
+  const auto prepared = [](Random& random) {
+    Array flat;
+    return DrawPreparedRecurrent(random, flat);
+  };
+  const Training training = random.Of(
+      {DrawAttention, DrawAttention, DrawRecurrent, DrawRecurrent, DrawDense, +prepared})(random);
   const bool backward = !training.gradients.empty() && random.Chance(50);
   Invocation whole = backward ? training.Backward(training.forward.Run(1)) : training.forward;
   if (whole.operands.count("weights") && random.Chance(50)) whole = InParts(whole);

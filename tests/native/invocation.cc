@@ -12,7 +12,7 @@ namespace {
 // In the order of `Type`.
 constexpr XLA_FFI_DataType kXlaTypes[] = {
     XLA_FFI_DataType_PRED, XLA_FFI_DataType_S32, XLA_FFI_DataType_U32, XLA_FFI_DataType_BF16,
-    XLA_FFI_DataType_F16,  XLA_FFI_DataType_F32, XLA_FFI_DataType_F64};
+    XLA_FFI_DataType_F16,  XLA_FFI_DataType_F32, XLA_FFI_DataType_F64, XLA_FFI_DataType_S8};
 
 template <class To, class From>
 To Reinterpret(From from) {
@@ -54,6 +54,8 @@ double Decode(Type type, uint64_t bits) {
       return exponent == 31 ? NAN
                             : std::ldexp(bits & 0x8000 ? -digits : digits, Max(exponent, 1) - 25);
     }
+    case Type::kInt8:
+      return Reinterpret<int8_t>(bits);
     default:
       return Reinterpret<int32_t>(bits);
   }

@@ -58,6 +58,9 @@ struct Training {
 
 Training DrawAttention(Random& random);
 Training DrawRecurrent(Random& random);
+Training DrawDense(Random& random);
+// A recurrent forward call on prepared weights. `flat` gets the weights that they stand for.
+Training DrawPreparedRecurrent(Random& random, Array& flat);
 // A recurrent call with a buffer for each parameter and gradient, in place of the flat ones.
 Invocation InParts(Invocation call);
 

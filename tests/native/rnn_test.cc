@@ -119,6 +119,15 @@ const Test recurrent("recurrent", [](Random& random) {
   training.Check(random, [&](const Arrays& operands) { return Recur(training.forward, operands); });
 });
 
+const Test prepared_recurrent("prepared_recurrent", [](Random& random) {
+  Array flat;
+  const Training training = DrawPreparedRecurrent(random, flat);
+  training.Check(random, [&](Arrays operands) {
+    operands["weights"] = flat;
+    return Recur(training.forward, operands);
+  });
+});
+
 // Replaces the flat weights, or with the prefix "d_" their gradient, by the parts.
 Arrays Split(const Model& model, const std::string& prefix, Arrays arrays) {
   const auto flat = arrays.extract(prefix + "weights");
@@ -216,6 +225,46 @@ Invocation InParts(Invocation call) {
   call.operands = Split(model, "", call.operands);
   call.results = Split(model, "d_", call.results);
   return call;
+}
+
+Training DrawPreparedRecurrent(Random& random, Array& flat) {
+  Training training = DrawRecurrent(random);
+  while (training.forward.operands.at("x").type == Type::kFloat64) training = DrawRecurrent(random);
+  training.gradients.clear();
+  Arrays& operands = training.forward.operands;
+  flat = operands.extract("weights").mapped();
+  const Model model(training.forward);
+  const Type type = random.Of({Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8});
+  Array panels(type, {0, 16}), scales(Type::kFloat32, {0, 16});
+  auto next = flat.values.begin();
+  const auto add = [&](int64_t inputs, int64_t outputs) {
+    const Dims dims{CeilDiv(outputs, 16), inputs, 16};
+    const double size = 1 / std::sqrt(model.units + model.inputs + 8.0);
+    const bool scaled = type == Type::kInt8;
+    const Array values = scaled ? Array::Integers(random, type, dims, -127, 127)
+                                : Array::Uniform(random, type, dims, size);
+    const Array factors = Array::Uniform(random, Type::kFloat32, {dims[0], 16}, size / 127);
+    for (int64_t j = 0; j < outputs; ++j) {
+      for (int64_t i = 0; i < inputs; ++i)
+        *next++ = values(j / 16, i, j % 16) * (scaled ? factors(j / 16, j % 16) : 1);
+    }
+    for (auto [all, part] : {std::pair{&panels, &values}, {&scales, &factors}}) {
+      all->values.insert(all->values.end(), part->values.begin(), part->values.end());
+      all->dims[0] = all->values.size() / 16;
+    }
+  };
+  for (int64_t index = 0; index < model.layers * model.directions; ++index) {
+    add(index < model.directions ? model.inputs : model.directions * model.outputs, model.rows);
+    add(model.outputs, model.rows);
+    if (model.cell == "lstm_projected") add(model.units, model.outputs);
+  }
+  operands["panels"] = panels;
+  if (type == Type::kInt8) operands["scales"] = scales;
+  if (model.biases) {
+    operands["biases"] = {flat.type, {flat.values.end() - next}};
+    operands["biases"].values.assign(next, flat.values.end());
+  }
+  return training;
 }
 
 Training DrawRecurrent(Random& random) {

@@ -3,11 +3,12 @@
 import sys
 
 import numpy as np
-import scipy.signal
 import torch
 import transformers
 from absl.testing import absltest, parameterized
 
+from benchmarks.speech import babble
+from jax_ext import nn
 from tests.support import harness
 
 sys.path.insert(0, str(harness.ROOT / "examples"))
@@ -37,19 +38,18 @@ class LanguageModelsTest(harness.TestCase):
         expected = theirs.generate(ids, max_new_tokens=20, do_sample=False, eos_token_id=None)
       self.assertEqual(continuations[row].tolist(), expected[0, len(prompt) :].tolist())
 
+  def test_narrow_weights_give_the_model_on_the_rounded_ones(self):
+    model, weights, tokenizer = generation.load(gpt2.Model, gpt2.DEFAULT, "int8")
+    rounded = {
+      k: x.unpack() if isinstance(x, nn.PreparedWeights) else x for k, x in weights.items()
+    }
+    tokens, starts = generation.pad_left([tokenizer.encode(PROMPT).ids])
 
-def babble(rate):
-  """Synthetic vowels between silences, which a voice detector takes for speech."""
-  time = np.arange(rate // 4) / rate
-  pieces = [np.zeros(rate // 2)]
-  for i, formants in enumerate([(730, 1090, 2440), (270, 2290, 3010), (570, 840, 2410)] * 2):
-    sound = scipy.signal.sawtooth(2 * np.pi * np.cumsum(140 - 5 * i - 80 * time) / rate)
-    for formant in formants:
-      pole = np.exp((2j * formant - 90) * np.pi / rate)
-      sound = scipy.signal.lfilter([1], np.poly([pole, pole.conjugate()]).real, sound)
-    pieces.append(0.5 * sound / np.abs(sound).max() * np.sin(4 * np.pi * time) ** 0.5)
-  audio = np.concatenate([*pieces, np.zeros(rate)])
-  return np.float32(audio + 1e-3 * np.random.default_rng(0).standard_normal(len(audio)))
+    def logits(weights):
+      cache = generation.empty_cache(model, *tokens.shape)
+      return model.logits(weights, generation.forward(model, weights, cache, tokens, 0, starts)[0])
+
+    self.assert_close(logits(weights), logits(rounded))
 
 
 class VoiceActivityTest(harness.TestCase):
@@ -61,6 +61,9 @@ class VoiceActivityTest(harness.TestCase):
     expected = np.array([theirs(each, rate).item() for each in frames])
     self.assertGreater(np.ptp(expected), 0.8)
     self.assert_close(voice_activity.speech_probabilities(voice_activity.load(), audio), expected)
+    narrow = voice_activity.speech_probabilities(voice_activity.load("int8"), audio)
+    clear = np.abs(expected - 0.5) > 0.1
+    np.testing.assert_array_equal(np.asarray(narrow)[clear] > 0.5, expected[clear] > 0.5)
 
 
 if __name__ == "__main__":

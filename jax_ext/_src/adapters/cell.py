@@ -94,7 +94,8 @@ class Cell:
     if self.dtype is not None or not jnp.issubdtype(x.dtype, jnp.floating):
       x = x.astype(dtype)
     initial = [None if state is None else state[None] for state in states]
+    operands = layers.WeightOperands(weights)
     y, *finals = layer._run(
-      x, initial, weights, lengths, resets, None, "seq_lengths", rearranged=self.rearranged
+      x, initial, operands, lengths, resets, None, "seq_lengths", rearranged=self.rearranged
     )
     return y, [final[0] for final in finals]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.recurrent import layers
-from jax_ext._src.recurrent.layers import Layers
+from jax_ext._src.recurrent.layers import Layers, PreparedLayers
 
 # It may hold bfloat16 too, for which NumPy's annotations have no name.
 HostArray = np.ndarray[tuple[int, ...], np.dtype[np.float16 | np.float32 | np.float64]]
@@ -43,6 +43,8 @@ def scatter(
     if (actual := getattr(layer, field, value)) != value:
       raise ValueError(f"layer: expected {field}={value}, as {format_name} has it, got {actual}")
   layout = layers.layout_of(layer)
+  if isinstance(weights, PreparedLayers):
+    weights = layer.pack(weights)
   if isinstance(weights, Mapping):  # Only checked by JAX, which may round float64.
     weights = _joined([np.asarray(weights[name]) for name in layout.named(weights)])
   flat = np.asarray(weights)

@@ -15,7 +15,7 @@ class CpuBackend(Backend):
   """Its `targets` are those of the forward and the backward pass."""
 
   name = platform = "cpu"
-  types = KERNEL_TYPES
+  types: tuple[str, ...] = KERNEL_TYPES
   is_opaque = True
 
   def attributes(self, problem: Any) -> dict[str, Any]:

@@ -5,26 +5,40 @@ import dataclasses
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext._src import checks, compat
 from jax_ext._src.fused import target
 from jax_ext._src.fused.precision import in_force
 from jax_ext._src.nn.promotion import compute_type
-from jax_ext._src.recurrent import cells, initialization, parts, run, scan
+from jax_ext._src.recurrent import cells, initialization, parts, prepared, run, scan
 from jax_ext._src.recurrent.initialization import Initializer
 from jax_ext._src.recurrent.layout import Layout
+from jax_ext._src.recurrent.prepared import PreparedLayers
 from jax_ext._src.recurrent.problem import Problem
 
 Implementation = Literal["xla", "cpu", "cuda", "cudnn", "cudnn_float32", "miopen"]
 Nonlinearity = Literal["tanh", "relu"]
-Weights = ArrayLike | Mapping[str, ArrayLike]
+Weights = ArrayLike | Mapping[str, ArrayLike] | PreparedLayers
 InitialState = ArrayLike | Sequence[ArrayLike | None] | None
 State = TypeVar("State")
+
+
+class WeightOperands(NamedTuple):
+  arrays: Mapping[str, jax.Array]
+  given_type: str | None = None  # Of prepared weights, whose storage has no say in a result's type.
+
+  @property
+  def types(self) -> list[Any]:
+    """What they bring to type promotion."""
+    return (
+      [np.zeros(0, jnp.dtype(self.given_type))] if self.given_type else list(self.arrays.values())
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,24 +99,46 @@ class Layers(abc.ABC, Generic[State]):
     """Takes weights apart, for optimizers and checkpoints that work array by array.
 
     Args:
-      weights: flat, or already a dict.
+      weights: flat, prepared, or already a dict.
 
     Returns:
       The matrices and biases, with PyTorch's names and shapes: ``weight_ih_l0``, ``bias_hh_l1``,
       ``weight_hh_l0_reverse`` and so on.
     """
-    return layout_of(self).named(weights)
+    return layout_of(self).named(self._unprepared(weights))
 
   def pack(self, weights: Weights) -> jax.Array:
     """The inverse of :meth:`unpack`.
 
     Args:
-      weights: a dict, or already flat.
+      weights: a dict, prepared, or already flat.
 
     Returns:
       The flat weights.
     """
-    return layout_of(self).flat(weights)
+    return layout_of(self).flat(self._unprepared(weights))
+
+  def prepare(self, weights: Weights, dtype: DTypeLike | None = None) -> PreparedLayers:
+    """Packs weights once for inference, in fewer bits if asked.
+
+    A call or a step takes the result in their place, and gives what it would on the rounded
+    weights, which :meth:`unpack` gives back. Derivatives reach the inputs and states alone.
+
+    Args:
+      weights: flat, or a dict.
+      dtype: the storage of the matrices, as in :func:`jax_ext.nn.prepare_weights`: None for their
+        own type, float32, bfloat16, float16 or int8. The biases stay as they are.
+
+    Returns:
+      The prepared weights, for layers of this cell and these sizes.
+    """
+    return prepared.prepare(self._cell(), layout_of(self), self.pack(weights), dtype)
+
+  def _unprepared(self, weights: Weights) -> Any:
+    if not isinstance(weights, PreparedLayers):
+      return weights
+    dtype = jax.dtypes.canonicalize_dtype(weights.given_type)
+    return prepared.flat(layout_of(self), weight_operands(self, weights).arrays, dtype)
 
   def initial_state(self, batch: int, dtype: DTypeLike = jnp.float32) -> State:
     """The state that None stands for, to carry through a loop over :meth:`step`.
@@ -135,7 +171,7 @@ class Layers(abc.ABC, Generic[State]):
     would be rounded at every call, and drift.
 
     Args:
-      weights: a dict, as :meth:`unpack` gives, or flat, as :meth:`init` does.
+      weights: a dict, as :meth:`unpack` gives; flat, as :meth:`init` does; or from :meth:`prepare`.
       x: ``(batch, time, input_size)``.
       state: the initial state, or None for zeros.
       lengths: how many steps of each sequence are valid.
@@ -186,7 +222,7 @@ class Layers(abc.ABC, Generic[State]):
     y, *finals = self._run(
       x[:, None], states, operands, None, resets, dropout_key, "", deterministic, streaming=True
     )
-    return y[:, 0].astype(jnp.result_type(x, *operands.values())), self._as_state(finals)
+    return y[:, 0].astype(jnp.result_type(x, *operands.types)), self._as_state(finals)
 
   def _states(self, state: Any) -> Sequence[Any]:
     if len(self._cell().states) == 1:
@@ -202,7 +238,7 @@ class Layers(abc.ABC, Generic[State]):
     self,
     x: Any,
     states: Any,
-    weights: Mapping[str, jax.Array],
+    weights: WeightOperands,
     lengths: Any,
     resets: Any,
     key: Any,
@@ -218,21 +254,22 @@ class Layers(abc.ABC, Generic[State]):
       raise ValueError(f"x: expected shape (batch, time, {layout.input_size}), got {x.shape}")
     batch, steps, _ = x.shape
     checks.countable("x", steps)
-    if steps == 1 and parts.FLAT in weights and target.expected().platform == "cpu":
+    arrays = weights.arrays
+    if steps == 1 and parts.FLAT in arrays and target.expected().platform == "cpu":
       # Inside a rollout, every frame would copy the matrices out and join their gradients.
-      weights = compat.outside_loops(layout.named, weights[parts.FLAT]) or weights
-    operands = {"x": x, **weights}
+      arrays = compat.outside_loops(layout.named, arrays[parts.FLAT]) or arrays
+    operands = {"x": x, **arrays}
     for state, given in zip(cell.states, states, strict=True):
       if given is not None:
         name, shape = f"{state}_0", layout.state_shape(state, batch)
         operands[name] = checks.floating_array(name, given)
         checks.has_shape(name, operands[name], shape, "layers * directions, batch, width")
-    typed = (compute_type(array.dtype) if streaming else array for array in operands.values())
+    typed = [*weights.types, *(array for name, array in operands.items() if name not in arrays)]
     problem = Problem(
       cell=cell,
       layout=layout,
       reverse=checks.flag("reverse", self.reverse) and not streaming,
-      dtype=jnp.result_type(*typed),
+      dtype=jnp.result_type(*(compute_type(x.dtype) if streaming else x for x in typed)),
       precision=in_force(self.precision),
       rearranged=rearranged,
     )
@@ -247,10 +284,12 @@ class Layers(abc.ABC, Generic[State]):
     return run.recurrent_layers(named, problem, rate, operands, key)
 
 
-def weight_operands(layers: Layers, weights: Any) -> dict[str, jax.Array]:
+def weight_operands(layers: Layers, weights: Any) -> WeightOperands:
   layout = layout_of(layers)
+  if isinstance(weights, PreparedLayers):
+    return WeightOperands(prepared.operands(layers._cell(), layout, weights), weights.given_type)
   named = isinstance(weights, Mapping)
-  return layout.named(weights) if named else {parts.FLAT: layout.flat(weights)}
+  return WeightOperands(layout.named(weights) if named else {parts.FLAT: layout.flat(weights)})
 
 
 def layout_of(layers: Layers) -> Layout:

@@ -1,4 +1,4 @@
-"""The weights as a call's operands: one flat vector, or parts that go by PyTorch's names.
+"""The weights as a call's operands: flat, `prepared`, or in parts that go by PyTorch's names.
 
 A framework that keeps each gate's matrix apart gives such a part as blocks of rows. Nothing is
 joined until a back end needs it to be.
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ext._src.fused.operation import Arrays, Backend, Shapes, derivative_name, sum_to
+from jax_ext._src.recurrent import prepared
 from jax_ext._src.recurrent.layout import Layout
 
 FLAT = "weights"
@@ -23,7 +24,7 @@ def is_part(name: str) -> bool:
 
 
 def is_weights(name: str) -> bool:
-  return name == FLAT or is_part(name)
+  return name == FLAT or name in prepared.NAMES or is_part(name)
 
 
 def as_blocks(name: str, blocks: Sequence[jax.Array]) -> Arrays:
@@ -44,6 +45,8 @@ def _mapped(arrays: Arrays, shapes: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _joined(layout: Layout, arrays: Arrays) -> Arrays:
+  if FLAT in arrays:
+    return arrays
   parts = [arrays[name] for name in _stored_order(layout, arrays)]
   mapped = _mapped(arrays, parts)
   rows = [jax.lax.collapse(part, len(mapped)) for part in parts]
@@ -60,11 +63,12 @@ class Joining(Backend):
 
   def forward(self, problem: Any, operands: Arrays, results: Shapes) -> Arrays:
     if not self.takes_as_given(problem, operands, results):
-      operands = _joined(problem.layout, operands)
+      operands = _joined(problem.layout, prepared.unpacked(problem.layout, operands, problem.dtype))
     return super().forward(problem, operands, results)  # type: ignore[safe-super]
 
   def backward(self, problem: Any, arrays: Arrays, results: Shapes) -> Arrays:
     run = super().backward  # type: ignore[safe-super]
+    arrays = prepared.unpacked(problem.layout, arrays, problem.dtype)
     if self.takes_as_given(problem, arrays, results):
       return run(problem, arrays, results)
     parts = {derivative_name(name): arrays[name] for name in _stored_order(problem.layout, arrays)}

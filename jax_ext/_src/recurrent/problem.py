@@ -15,7 +15,8 @@ from jax_ext._src.recurrent.layout import Layout
 
 STATES = ("h_0", "c_0", "h_n", "c_n")
 _AXES: dict[str, tuple[str | None, ...]] = {
-  "weights": (None,),
+  **dict.fromkeys(("weights", "biases"), (None,)),
+  **dict.fromkeys(("panels", "scales"), (None, None)),
   "lengths": ("batch",),
   "resets": ("batch", None),
   **dict.fromkeys(STATES, (None, "batch", None)),
@@ -35,7 +36,7 @@ class Problem(operation.Problem):
   | name | shape | |
   |---|---|---|
   | `x` | `(B, T, input_size)` | |
-  | `weights` | `(layout.size,)` | or else its parts: see `parts` |
+  | `weights` | `(layout.size,)` | or else see `parts` and `prepared` |
   | `h_0`, `c_0` | `layout.state_shape` | optional |
   | `lengths` | `(B,)`, int32 | optional; any values |
   | `resets` | `(B, T)`, boolean | optional |

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_ext._src.fused.operation import Arrays
 from jax_ext._src.nn.promotion import compute_type
-from jax_ext._src.recurrent import cells, parts, scan
+from jax_ext._src.recurrent import cells, parts, prepared, scan
 from jax_ext._src.recurrent.problem import Problem
 
 # Over this many steps, one product for all the gates repays the copy that joins their blocks.
@@ -22,6 +22,7 @@ def _once(step: Any, state: Any, series: Any, reverse: bool) -> tuple[Any, Any]:
 
 def recur(problem: Problem, operands: Arrays) -> Arrays:
   cell, layout, dtype = problem.cell, problem.layout, compute_type(problem.dtype)
+  operands = prepared.unpacked(layout, operands, dtype)
   batch, steps, _ = operands["x"].shape
   x, lengths = operands["x"].astype(dtype).swapaxes(0, 1), operands.get("lengths")
   weights = layout.named(operands[parts.FLAT]) if parts.FLAT in operands else operands

@@ -6,11 +6,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jax_ext._src.dense import storage
 from jax_ext._src.fused import primitives
 from jax_ext._src.fused.operation import Arrays, Backend, Operation
 from jax_ext._src.fused.sharding import whole_along_first_axis
 from jax_ext._src.nn.promotion import compute_type
-from jax_ext._src.recurrent import parts, reference
+from jax_ext._src.recurrent import parts, prepared, reference
 from jax_ext._src.recurrent.backends import cpu, cuda, cudnn, miopen
 from jax_ext._src.recurrent.problem import Problem
 
@@ -29,6 +30,9 @@ def recurrent_layers(
 ) -> tuple[jax.Array, ...]:
   """Returns the output and then each final state."""
   wide = compute_type(problem.dtype)
+  operands = {n: storage.frozen(x) if n in prepared.NAMES else x for n, x in operands.items()}
+  if wide != jnp.float32:  # No kernel reads prepared weights in a wider type.
+    operands = prepared.unpacked(problem.layout, operands, wide)
   operands = {
     name: array.astype(wide)
     if jnp.issubdtype(array.dtype, jnp.floating) and compute_type(array.dtype) != wide
@@ -48,6 +52,7 @@ def _with_dropout(
 ) -> Arrays:
   """Runs one layer at a time and drops in JAX, so that a key means the same on every back end."""
   layout, x = problem.layout, operands["x"]
+  operands = prepared.unpacked(layout, operands, problem.dtype)
   named_weights = layout.named(operands[parts.FLAT]) if parts.FLAT in operands else operands
   shared: Arrays = {name: operands[name] for name in ("lengths", "resets") if name in operands}
   # A library that rounds between layers anyway is faster in the narrow type.

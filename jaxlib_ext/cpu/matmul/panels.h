@@ -5,6 +5,12 @@
 
 namespace jax_ext::JAX_EXT_ISA {
 
+// Deeper panels would leave the second-level cache, and their sums would be less accurate.
+constexpr int64_t kMaxDepth = 768;
+constexpr int64_t DepthBlock(int64_t depth) {
+  return depth <= kMaxDepth ? depth : CeilDiv(depth, CeilDiv(depth, kMaxDepth));
+}
+
 // A view of depth * vectors * kLanes<T> packed elements.
 template <class T, class Product = PlainProduct<T>>
 struct Panels {
@@ -43,9 +49,7 @@ struct Panels {
   // c = a times this, or c += that.
   void MultiplyInto(int64_t rows, Scalars<typename Product::PackedA> a, Rows<T> c,
                     Update update) const {
-    // Deeper panels would leave the second-level cache, and their sums would be less accurate.
-    constexpr int64_t kMaxDepth = 768;
-    const int64_t block = depth <= kMaxDepth ? depth : CeilDiv(depth, CeilDiv(depth, kMaxDepth));
+    const int64_t block = DepthBlock(depth);
     for (int64_t panel = 0; panel * panel_vectors < vectors; ++panel) {
       const Range columns = Columns(panel);
       const Rows<Packed> b = Panel(columns);

@@ -2,6 +2,7 @@
 // for it to run at full speed, and few enough for them to stay in cache until they are used.
 #include "jaxlib_ext/cpu/rnn/gate_weights.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
+#include "jaxlib_ext/cpu/rnn/prepared_gates.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
@@ -66,7 +67,7 @@ class Forward : Plan {
  public:
   Forward(Arena& arena, const Plan& plan)
       : Plan(plan),
-        in_place_(sequences_.tokens <= kMaxTokensInPlace),
+        in_place_(p_.prepared || sequences_.tokens <= kMaxTokensInPlace),
         two_stages_(p_.traits.stages() == 2),
         widest_(Padded<T>(Max(p_.inputs, p_.InputWidth(p_.layers - 1)))),
         columns_(Max(p_.traits.gates * partition_.most_units, partition_.most_outputs)),
@@ -84,6 +85,8 @@ class Forward : Plan {
         gathered_(arena.Take<T>(partition_.workers * chunk_rows_, widest_)),
         products_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
         zeros_(arena.Take<T>(columns_)),
+        widened_size_(PreparedGates::Scratch(p_, chunk_rows_)),
+        widened_(arena.Take<float>(partition_.workers, widened_size_)),
         between_width_(p_.saved ? 0 : p_.OutputWidth()),
         between_{arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, between_width_),
                  arena.Take<T>(p_.layers > 2 ? sequences_.tokens : 0, between_width_)} {}
@@ -138,6 +141,17 @@ class Forward : Plan {
     const StoredRows matrix = FirstMatrix(p_, weights);
     return {matrix, p_.traits.first_stage_gates(), task.units, hidden_panels_, task, in_place_};
   }
+  void Apply(int worker, int64_t layer, const Task& task, int64_t step, int64_t stage, int64_t rows,
+             Rows<const T> a, T* products) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (p_.prepared) {
+        return PreparedGates(*this, layer, task, stage)
+            .Apply(step, rows, a, products, widened_ + worker * widened_size_);
+      }
+    }
+    (stage == kInputStage ? InputWeights(layer, task) : StageWeights(layer, task, stage))
+        .Apply(rows, a, products);
+  }
   T* Bias(const Task& task, int which) const {
     return biases_ + (task.index * 2 + which) * columns_;
   }
@@ -189,7 +203,7 @@ class Forward : Plan {
                     {gathered + rows * stride, stride});
       rows += ranks.size();
     }
-    InputWeights(layer, task).Apply(rows, {gathered, stride}, chunk);
+    Apply(worker, layer, task, 0, kInputStage, rows, {gathered, stride}, chunk);
     return rows;
   }
 
@@ -206,8 +220,8 @@ class Forward : Plan {
     const States<T>& target = last ? outputs_[1 - step % 2] : passed_;
     const Range columns = stage == 0 ? task.units : task.outputs;
     T* products = products_ + worker * partition_.most_rows * columns_;
-    StageWeights(layer, task, stage)
-        .Apply(ranks.size(), {source.Row(task, ranks.begin), source.stride()}, products);
+    Apply(worker, layer, task, step, stage, ranks.size(),
+          {source.Row(task, ranks.begin), source.stride()}, products);
 
     const Series record = io_.saved.From(p_.RecordOffset(layer, task.direction));
     Step<T> row;
@@ -257,6 +271,8 @@ class Forward : Plan {
   const States<T> outputs_[2], memory_, passed_;
   Cursor* const cursors_;
   T *const biases_, *const chunks_, *const gathered_, *const products_, *const zeros_;
+  const int64_t widened_size_;
+  float* const widened_;
   const int64_t between_width_;
   T* const between_[2];
   Buffers io_;

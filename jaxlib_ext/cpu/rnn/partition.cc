@@ -21,9 +21,14 @@ Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes,
   const double rows_worth = Max(sequences.tokens, sequences.longest * kRowsIfCached);
   const double work = rows_worth * p.layers * p.directions * gate_rows * (p.inputs + p.outputs);
   const int threads = team.WorkersFor(work, p.directions * Max(count, 1) * vectors);
-  const int64_t wanted = CeilDiv(threads, p.directions);
+  const Type stored = p.prepared ? p.parts[kInput].tensor.type : p.compute;
+  const double caches = gate_rows * p.outputs * SizeOf(stored) / CoreCacheBytes();
+  const bool cached = caches <= 0.5;
+  // The directions take turns if the cores' caches can hold one's weights, but not both's.
+  const bool one_fits = caches <= 1.25 * threads && caches * p.directions > 0.75 * threads;
+  rounds_ = p.prepared && one_fits && count <= kRowsIfStreamed / 2 ? p.directions : 1;
+  const int64_t wanted = CeilDiv(threads * rounds_, p.directions);
 
-  const bool cached = gate_rows * p.outputs * SizeOf(p.compute) <= CoreCacheBytes() / 2;
   slices = Clamp(count / (cached ? kRowsIfCached : kRowsIfStreamed), 1, wanted);
   const double step_work = gate_rows * p.outputs * Max(count / slices, kRowsIfCached);
   const int64_t worthwhile = team.WorkersFor(step_work, vectors, kMinStepWork);
@@ -31,7 +36,8 @@ Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes,
   if (parts == 1) slices = Max(Min(wanted, count), RoundUp(CeilDiv(count, kMaxSliceRows), wanted));
   slices = Clamp(slices, 1, Max(count, 1));
   tasks = p.directions * slices * parts;
-  workers = Min(threads, tasks);
+  if (parts == 1) rounds_ = 1;
+  workers = Min(threads, tasks / rounds_);
 
   most_rows = 0;
   most_units = RoundUp(Share(p.units, parts, 0, lanes).size(), lanes);
@@ -56,10 +62,13 @@ Partition::~Partition() = default;
 void Partition::Run(int64_t layers, int64_t turns,
                     Callback<int, int64_t, const Task&, int64_t> work) const {
   const int64_t phases = parts > 1 ? turns : 2;
-  team_.Run(workers, layers * phases, tasks, [&](int worker, int64_t phase, int64_t task) {
+  const auto run = [&](int worker, int64_t phase, int64_t index) {
     const int64_t first = phase % phases, end = first + 1 == phases ? turns : first + 1;
-    for (int64_t turn = first; turn < end; ++turn) work(worker, phase / phases, tasks_[task], turn);
-  });
+    const int64_t layer = phase / phases / rounds_, round = phase / phases % rounds_;
+    const Task& task = tasks_[(index / parts * rounds_ + round) * parts + index % parts];
+    for (int64_t turn = first; turn < end; ++turn) work(worker, layer, task, turn);
+  };
+  team_.Run(workers, layers * rounds_ * phases, tasks / rounds_, run);
 }
 
 }  // namespace jax_ext

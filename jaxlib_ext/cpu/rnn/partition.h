@@ -33,6 +33,7 @@ class Partition {
 
  private:
   const Team& team_;
+  int64_t rounds_;  // 2 if the directions run one after the other.
   std::vector<Task> tasks_;
 };
 

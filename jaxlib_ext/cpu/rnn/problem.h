@@ -23,6 +23,9 @@ struct RnnProblem : RnnBuffers {
   Tensor saved;   // For training; (B, T, SavedWidth()).
   // kParts for each layer and direction. All have the same batch axes, as do all the gradients.
   const StoredPart *parts, *d_parts;
+  // Whether the matrices are prepared. In int8 each has `scales`, listed as the parts are.
+  bool prepared;
+  const StoredPart* scales;
 
   bool RunsBackward(int64_t direction) const { return reverse != (direction == 1); }
 

@@ -35,6 +35,9 @@
 // that none of the build's code runs before the processor has been checked.
 #define JAX_EXT_DEFINE_KERNEL(name) \
   constexpr name##Function* name##ByType[2] = {name<float>, name<double>};
+// The same for a kernel that computes in float32 alone.
+#define JAX_EXT_DEFINE_FLOAT_KERNEL(name, function) \
+  constexpr name##Function* name##ByType[2] = {function, nullptr};
 
 namespace jax_ext {
 

@@ -10,7 +10,6 @@ namespace jax_ext::avx2 {
 constexpr int kVectorBytes = 32, kRegisters = 16;
 using Floats = Simd<float, 8>;
 using Doubles = Simd<double, 4>;
-using Words = Simd<uint32_t, 8>;
 using Halves = Simd<uint16_t, 8>;
 using portable::kHasPairProducts, portable::Larger, portable::Smaller, portable::WidenBooleans,
     portable::StoreFirst;
@@ -25,7 +24,12 @@ JAX_EXT_INLINE Floats Smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); 
 JAX_EXT_INLINE Floats WidenBooleans(Simd<uint8_t, 8> raw) {
   return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(raw))));
 }
-JAX_EXT_INLINE Words ZeroExtend(Halves raw) { return Words(_mm256_cvtepu16_epi32(__m128i(raw))); }
+JAX_EXT_INLINE Floats WidenInt8(Simd<int8_t, 8> raw) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(raw))));
+}
+JAX_EXT_INLINE Floats WidenBfloat16(Halves raw) {
+  return Floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(__m128i(raw)), 16));
+}
 JAX_EXT_INLINE Floats WidenFloat16(Halves raw) { return _mm256_cvtph_ps(__m128i(raw)); }
 JAX_EXT_INLINE Halves NarrowFloat16(Floats value) {
   return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

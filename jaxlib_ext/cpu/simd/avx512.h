@@ -32,8 +32,14 @@ JAX_EXT_INLINE Floats AddPairProducts(Words a, Words b, Floats sum) {
 JAX_EXT_INLINE Floats WidenBooleans(Simd<uint8_t, 16> raw) {
   return _mm512_maskz_mov_ps(_mm_test_epi8_mask(__m128i(raw), __m128i(raw)), _mm512_set1_ps(1));
 }
-JAX_EXT_INLINE Words ZeroExtend(Halves raw) {
-  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(raw)));
+JAX_EXT_INLINE Floats WidenInt8(Simd<int8_t, 16> raw) {
+  return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, __m128i(raw)));
+}
+// One shuffle, where extending and shifting would take two instructions from the multiply-adds.
+JAX_EXT_INLINE Floats WidenBfloat16(Halves raw) {
+  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  return Floats(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, __m512i(places),
+                                               _mm512_castsi256_si512(__m256i(raw))));
 }
 JAX_EXT_INLINE Floats WidenFloat16(Halves raw) {
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(raw));

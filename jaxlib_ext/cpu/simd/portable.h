@@ -62,6 +62,16 @@ JAX_EXT_INLINE auto ZeroExtend(Halves raw) {
   return __builtin_convertvector(raw, Like<uint32_t, Halves>);
 }
 
+template <class Bytes>
+JAX_EXT_INLINE auto WidenInt8(Bytes raw) {
+  return WidenBooleans(raw);
+}
+
+template <class Halves>
+JAX_EXT_INLINE auto WidenBfloat16(Halves raw) {
+  return BitCast<Like<float, Halves>>(ZeroExtend(raw) << 16);
+}
+
 template <class Halves, class Floats = Like<float, Halves>, class Words = Like<uint32_t, Halves>>
 JAX_EXT_INLINE Floats WidenFloat16(Halves raw) {
   const Words bits = ZeroExtend(raw), size = bits & 0x7fff;

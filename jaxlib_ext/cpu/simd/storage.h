@@ -32,9 +32,7 @@ struct SixteenBits {
 };
 
 struct Bfloat16 : SixteenBits {
-  static JAX_EXT_INLINE Vector<float> Widen(Raw raw) {
-    return BitCast<Vector<float>>(ZeroExtend(raw) << 16);
-  }
+  static JAX_EXT_INLINE Vector<float> Widen(Raw raw) { return WidenBfloat16(raw); }
   static JAX_EXT_INLINE Raw Narrow(Vector<float> value) {
     const auto bits = BitCast<Bits<float>>(value);
     const Bits<float> rounded = bits + 0x7fff + (bits >> 16 & 1);
@@ -45,6 +43,12 @@ struct Bfloat16 : SixteenBits {
 struct Float16 : SixteenBits {
   static JAX_EXT_INLINE Vector<float> Widen(Raw raw) { return WidenFloat16(raw); }
   static JAX_EXT_INLINE Raw Narrow(Vector<float> value) { return NarrowFloat16(value); }
+};
+
+struct Int8 {
+  using Element = int8_t;
+  using Raw = LanesOf<int8_t, float>;
+  static JAX_EXT_INLINE Vector<float> Widen(Raw raw) { return WidenInt8(raw); }
 };
 
 template <class T>

@@ -20,7 +20,7 @@ from jax_ext._src.fused.operation import (
   sum_to,
 )
 from jax_ext._src.nn.promotion import compute_type
-from jax_ext._src.recurrent import parts
+from jax_ext._src.recurrent import parts, prepared
 from jax_ext._src.recurrent.problem import Problem
 
 # Where the kernels and plain JAX break even in benchmarks/recurrent_cliffs.py.
@@ -50,7 +50,9 @@ def _why_plain_is_faster(request: Request) -> str | None:
   copied = parts.FLAT in request.operands or any(
     x.dtype.itemsize == 2 for name, x in request.operands.items() if parts.is_weights(name)
   )
-  if steps == 1 and (request.gradients or little_work or problem.rearranged or not copied):
+  unpacks = prepared.PANELS in request.operands and not request.gradients
+  plain_step = request.gradients or little_work or problem.rearranged or not copied
+  if steps == 1 and plain_step and not unpacks:
     return "a single step has no loop to fuse"
   if layout.gates * layout.hidden_size <= _NARROW_GATES and inputs <= _NARROW_INPUTS:
     return "so few units would leave most of each vector idle"
@@ -73,6 +75,8 @@ class Cpu(parts.Joining, CpuBackend):
   def takes_as_given(self, problem: Problem, arrays: Arrays, results: Shapes) -> bool:
     """The kernels read whole parts in place, if all are mapped alike, as all gradients must be."""
     names, count = problem.layout.shapes, arrays["x"].ndim - 3
+    if prepared.PANELS in arrays:
+      return len({arrays[name].shape[:count] for name in prepared.NAMES if name in arrays}) == 1
     if not all(name in arrays for name in names):
       return super().takes_as_given(problem, arrays, results)
     gradients = (shape for name, shape in results.items() if primal_name(name) in names)
@@ -89,6 +93,7 @@ class Cpu(parts.Joining, CpuBackend):
   def scratch_bytes(self, problem: Problem, operands: Shapes, backward: bool) -> int:
     layout, (batch, steps, _) = problem.layout, operands["x"].shape
     packed = max(layout.one_layer(layer).size for layer in range(layout.num_layers))
+    packed *= backward or prepared.PANELS not in operands
     between = min(layout.num_layers - 1, 2) * layout.output_size
     gates = (layout.gates + 1) * layout.hidden_size if backward else 0
     elements = packed + batch * steps * layout.directions * (between + gates)

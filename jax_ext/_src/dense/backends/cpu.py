@@ -1,0 +1,42 @@
+"""Products with prepared weights on the CPU plugin's kernel."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_ext._src.dense import reference
+from jax_ext._src.dense.problem import Problem
+from jax_ext._src.fused.cpu import CpuBackend
+from jax_ext._src.fused.operation import Arrays, Shapes, sum_to
+
+
+class Cpu(CpuBackend):
+  targets = ("jax_ext_dense_forward_v1",)
+  types = "float32", "bfloat16", "float16"
+
+  def forward(self, problem: Problem, operands: Arrays, results: Shapes) -> Arrays:
+    # Mapped axes that share the weights join the rows, so that the weights are read once.
+    x, y = operands["x"], results["y"]
+    weights = {name: array for name, array in operands.items() if name != "x"}
+    mapped = kept = operands["panels"].ndim - 3
+    while kept and all(array.shape[kept - 1] == 1 for array in weights.values()):
+      kept -= 1
+    arrays = {name: array.squeeze(range(kept, mapped)) for name, array in weights.items()}
+    rows = math.prod(x.shape[kept:-1])
+    arrays["x"] = x.reshape(*x.shape[:kept], rows, x.shape[-1])
+    asked = {"y": jax.ShapeDtypeStruct((*y.shape[:kept], rows, y.shape[-1]), y.dtype)}
+    return {"y": super().forward(problem, arrays, asked)["y"].reshape(y.shape)}
+
+  def backward(self, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
+    """Prepared weights are for inference, so this unpacks them and leaves the product to XLA."""
+    d_y, mapped = arrays["d_y"], arrays["panels"].ndim - 3
+    sizes = jnp.broadcast_shapes(*(array.shape[:mapped] for array in arrays.values()))
+    inner = d_y.shape[mapped:-1]
+    rows = d_y.reshape(*d_y.shape[:mapped], math.prod(inner), d_y.shape[-1])
+    d_x = jnp.matmul(rows, reference.matrix(problem, arrays).mT, precision=problem.precision)
+    found = {"d_x": d_x.reshape(*d_x.shape[:mapped], *inner, d_x.shape[-1]), "d_bias": rows.sum(-2)}
+    return {
+      name: sum_to(jnp.broadcast_to(found[name], (*sizes, *like.shape[mapped:])), like.shape)
+      for name, like in results.items()
+    }

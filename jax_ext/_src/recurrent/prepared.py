@@ -1,0 +1,126 @@
+"""A stack's weights, prepared for inference: a stored format, the same on every device.
+
+The matrices come in the order of the flat weights. Each is transposed and packed as `storage` says,
+and all are joined, so that a call has few arrays whatever the number of layers.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext._src import checks
+from jax_ext._src.dense import storage
+from jax_ext._src.fused.operation import Arrays
+from jax_ext._src.nn.promotion import compute_type
+from jax_ext._src.recurrent.cells import Cell
+from jax_ext._src.recurrent.layout import Layout
+
+PANELS = "panels"
+NAMES = PANELS, "scales", "biases"  # As a call's operands.
+
+
+@storage.stored_pytree("jax_ext.rnn", "panels_v1", "scales", "biases")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PreparedLayers:
+  """A stack's weights as its ``prepare`` stores them. It is a pytree, and valid on any device.
+
+  Examples:
+    >>> layer = rnn.GRU(3, 5)
+    >>> weights = layer.prepare(layer.init(jax.random.key(0)), jnp.int8)
+    >>> layer.step(weights, jnp.ones((1, 3)))[0].shape, layer.unpack(weights)["weight_hh_l0"].shape
+    ((1, 5), (15, 5))
+  """
+
+  panels_v1: jax.Array  # A checkpoint keeps only the arrays' names, so this one has the version.
+  scales: jax.Array | None
+  biases: jax.Array | None
+  layers: str  # What they were prepared for.
+  given_type: str
+  version: int = storage.VERSION
+
+  def __repr__(self) -> str:
+    stored = getattr(self.panels_v1, "dtype", self.panels_v1)
+    return f"PreparedLayers({self.layers}; {self.given_type} in {stored})"
+
+
+def _describe(cell: Cell, layout: Layout) -> str:
+  """Stored weights hold this text, so it must not change."""
+  return (
+    f"{cell.name}, inputs {layout.input_size}, units {layout.hidden_size}, "
+    f"layers {layout.num_layers}, directions {layout.directions}, "
+    f"projection {layout.proj_size}, biases {int(layout.bias)}"
+  )
+
+
+def _matrices(layout: Layout) -> list[tuple[int, int, int]]:
+  """The panels, inputs and outputs of each."""
+  shapes = (shape for shape in layout.shapes.values() if len(shape) == 2)
+  return [(storage.panel_count(outputs), inputs, outputs) for outputs, inputs in shapes]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _pack(layout: Layout, stored: np.dtype, flat: jax.Array) -> Any:
+  named = layout.named(flat).values()
+  panels, scales, held = zip(
+    *(storage.pack(x.T, stored) for x in named if x.ndim == 2), strict=True
+  )
+  return (
+    jnp.concatenate([jax.lax.collapse(each, 0, 2) for each in panels]),
+    jnp.concatenate(scales) if stored == np.int8 else None,
+    jnp.concatenate([x for x in named if x.ndim == 1]) if layout.bias else None,
+    jnp.stack(held).all(),
+  )
+
+
+def prepare(cell: Cell, layout: Layout, flat: jax.Array, dtype: Any) -> PreparedLayers:
+  stored = storage.checked_type(dtype, flat.dtype)
+  panels, scales, biases, held = _pack(layout, stored, flat)
+  storage.check_held("weights", held, stored)
+  return PreparedLayers(panels, scales, biases, _describe(cell, layout), flat.dtype.name)
+
+
+def operands(cell: Cell, layout: Layout, weights: PreparedLayers) -> Arrays:
+  storage.check_version(weights)
+  if weights.layers != (own := _describe(cell, layout)):
+    raise ValueError(
+      f"weights: expected ones prepared for ({own}), got ones for ({weights.layers})"
+    )
+  matrices = _matrices(layout)
+  lines = sum(panels * inputs for panels, inputs, _ in matrices)
+  arrays = storage.operands(weights, (lines, storage.WIDTH), sum(each[0] for each in matrices))
+  if layout.bias:
+    arrays["biases"] = checks.floating_array("weights", weights.biases)
+    count = sum(shape[0] for shape in layout.shapes.values() if len(shape) == 1)
+    checks.has_shape("weights", arrays["biases"], (count,), "the biases")
+  return arrays
+
+
+def flat(layout: Layout, arrays: Mapping[str, jax.Array], dtype: Any) -> jax.Array:
+  """The rounded weights, in `dtype` or, for int8, at least float32. Mapped axes may lead."""
+  panels, matrices = arrays[PANELS], _matrices(layout)
+  mapped = panels.ndim - 2
+  sizes = jnp.broadcast_shapes(*(arrays[name].shape[:mapped] for name in NAMES if name in arrays))
+  lines = jax.lax.split(panels, [count * inputs for count, inputs, _ in matrices], mapped)
+  scales: Any = [None] * len(matrices)
+  if "scales" in arrays:
+    scales = jax.lax.split(arrays["scales"], [each[0] for each in matrices], mapped)
+    dtype = compute_type(dtype)
+  pieces = []
+  for own, factors, (count, inputs, outputs) in zip(lines, scales, matrices, strict=True):
+    own = own.reshape(*own.shape[:mapped], count, inputs, storage.WIDTH)
+    pieces.append(jax.lax.collapse(storage.unpack(own, factors, outputs, dtype).mT, mapped))
+  pieces += [arrays["biases"].astype(dtype)] if layout.bias else []
+  return jnp.concatenate([jnp.broadcast_to(x, (*sizes, x.shape[-1])) for x in pieces], -1)
+
+
+def unpacked(layout: Layout, arrays: Arrays, dtype: Any) -> Arrays:
+  """A call's arrays, with flat weights in place of any prepared ones."""
+  if PANELS not in arrays:
+    return arrays
+  others = {name: array for name, array in arrays.items() if name not in NAMES}
+  return others | {"weights": flat(layout, arrays, dtype)}
