@@ -57,6 +57,18 @@ def _training_with(**options: Any) -> Pair:
   return _call(inputs, True, is_causal=True, **options), _call(inputs, True, is_causal=True)
 
 
+def _relative(batch: int, length: int) -> Pair:
+  """The table is differentiated too."""
+  *heads, cotangent = Shape("", batch, length, length, 8, 8, 64).inputs()
+  table = np.random.default_rng(0).standard_normal((8, 257), np.float32)
+
+  def step(arrays: Any, cotangent: Any) -> Any:
+    y, pullback = jax.vjp(lambda x: nn.dot_product_attention(*x[:3], relative_bias=x[3]), arrays)
+    return y, pullback(cotangent)
+
+  return tuple(timing.jitted(step, [*heads, each], cotangent) for each in (table, None))
+
+
 def tables(rounds: int) -> Iterator[str]:
   per_head = np.linspace(0.01, 0.5, 12)
   rows = {
@@ -69,7 +81,12 @@ def tables(rounds: int) -> Iterator[str]:
     ),
     "with a soft cap": lambda: _training_with(logits_soft_cap=30.0),
     "with ALiBi and sinks": lambda: _training_with(alibi_slopes=per_head, sinks=per_head),
-    'with `implementation="blockwise"`': lambda: _training_with(implementation="blockwise"),
+    "training step with T5's bias, 8 heads: 8 × 128 tokens": lambda: _relative(8, 128),
+    "the same, 2 × 512": lambda: _relative(2, 512),
+    "the same, 1 × 4,096": lambda: _relative(1, 4096),
+    'gpt2 training step with `implementation="blockwise"`': lambda: _training_with(
+      implementation="blockwise"
+    ),
   }
   lines = []
   for name, make in tqdm.tqdm(rows.items(), "options", leave=False, disable=None):

@@ -48,6 +48,32 @@ FAULTS = (
     "scales + columns.begin",
     "scales + offset",
   ),
+  (
+    "a relative bias off by one",
+    "attention/relative.h",
+    "= keys_.end - 1 - panel_",
+    "= keys_.end - panel_",
+  ),
+  ("a stale recall", "linear/attention.simd.cc", "(i == 0 || may_forget)", "i == 0"),
+  ("a gradient through a reset", "linear/selective.simd.cc", "Fill(d_state_, size_, T{0});", "{}"),
+  (
+    "a wrong checkpoint",
+    "linear/selective.simd.cc",
+    "(states_, checkpoints_ + chunk * size",
+    "(states_, checkpoints_",
+  ),
+  (
+    "a reversed reset one step off",
+    "linear/diagonal.simd.cc",
+    "if (sequence_.IsReset(time + p_.reverse))",
+    "if (sequence_.IsReset(time))",
+  ),
+  (
+    "a tap across a reset",
+    "linear/convolution.simd.cc",
+    "start - time + past_)",
+    "start - time + past_ - 1)",
+  ),
   ("swapped gates", "../rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
   ("a reset one step off", "rnn/sequences.h", "At(rank, time + backward)", "At(rank, time)"),
   (

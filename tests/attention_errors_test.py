@@ -45,6 +45,8 @@ class ErrorsTest(harness.TestCase):
     ("key_value_starts", [0, 6], "0 to 5, got 6"),
     ("logits_soft_cap", 0, "positive"),
     ("logits_soft_cap", float("inf"), "finite"),
+    ("relative_bias", zeros(4, 6), r"\(4, 2 \* R \+ 1\).*\(4, 6\)"),
+    ("relative_bias", zeros(2, 5), r"\(2, 5\)"),
     ("alibi_slopes", zeros(2), r"\(4,\).*\(2,\)"),
     ("sinks", zeros(4, dtype=bool), "real"),
     ("dropout_rate", 1.0, "below 1, got 1.0"),

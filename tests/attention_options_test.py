@@ -36,10 +36,40 @@ def everything(batch, queries, keys, heads):
     "key_value_segment_ids": documents,
     "logits_soft_cap": 2.0,
     "alibi_slopes": np.linspace(0.001, 0.02, heads, dtype=np.float32),
+    "relative_bias": random.standard_normal((heads, 181), np.float32),
     "sinks": np.linspace(-1, 3, heads, dtype=np.float32),
     "dropout_rate": 0.2,
     "dropout_key": jax.random.key(0),
   }
+
+
+class RelativeBiasTest(harness.TestCase):
+  @harness.product(
+    [
+      {"sizes": (2, 150, 140, 2, 2, 8), "radius": 20},
+      {"sizes": (2, 70, 200, 6, 2, 8), "radius": 300},
+      {"sizes": (2, 1, 700, 8, 2, 16), "radius": 5},
+      {"sizes": (2, 20, 20, 20, 1, 4), "radius": 0},
+      {"sizes": (2, 600, 600, 1, 1, 4), "radius": 128},
+    ],
+    implementation=IMPLEMENTATIONS,
+  )
+  def test_values_and_gradients(self, sizes, radius, implementation):
+    table = np.random.default_rng(0).standard_normal((sizes[3], 2 * radius + 1), np.float32)
+    case = sized(*sizes, relative_bias=table, query_offset=np.int32([0, 37]), scale=1.3)
+    run, expected = case.compile(implementation), case.expected()
+    for variant in harness.variants(implementation):
+      self.assert_close(run(), expected, label=variant)
+
+  @parameterized.parameters(*IMPLEMENTATIONS)
+  def test_minus_infinity_hides_a_key(self, implementation):
+    query, key, value = np.random.default_rng(0).standard_normal((3, 1, 40, 1, 8), np.float32)
+    expected = nn.dot_product_attention(query, key, value, is_causal=True)[:, :-1]
+    key[:, -1] = value[:, -1] = np.nan
+    found = nn.dot_product_attention(
+      query, key, value, relative_bias=[[0, 0, -np.inf]], implementation=implementation
+    )
+    self.assert_close(found[:, :-1], expected)
 
 
 class TogetherTest(harness.TestCase):

@@ -33,7 +33,8 @@ class ContractTest(harness.TestCase):
     """Returns the default's lowered program, which must be on the CPU's kernels."""
     ours, plain = (transform(functools.partial(example.function, each)) for each in (None, "xla"))
     ours, arrays = jax.jit(ours), arrays or arrays_of(example)
-    self.assert_fused(ours, *arrays)
+    # Forward mode runs in plain JAX.
+    self.assertEqual(harness.backends(ours, *arrays) - {"chunked"}, {"cpu"})
     compiled = ours.lower(*arrays).compile()
     self.assert_close(compiled(*arrays), jax.jit(plain)(*arrays_of(example)))
     return compiled

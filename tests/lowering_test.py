@@ -232,6 +232,7 @@ class RefusalTest(harness.TestCase):
     ("cudnn", {"width": 264}, "up to 256"),
     ("cudnn", {"logits_soft_cap": 30, "bias": np.zeros(4)}, "logits_soft_cap"),
     ("cudnn", {"alibi_slopes": np.zeros(2), "mask": np.ones(4, bool)}, "alibi_slopes"),
+    ("cudnn", {"relative_bias": np.zeros((2, 3))}, "relative_bias"),
     ("pallas", {"alibi_slopes": np.zeros(2)}, "pass their terms as a bias"),
     ("cudnn", {"scale": 1e9}, "scale of at most"),
     ("cudnn", {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}, "dropout"),

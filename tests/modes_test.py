@@ -32,6 +32,9 @@ def given():
     "state": np.zeros((1, 2, 3), np.float32),
     "first": np.zeros((2, 4), np.float32),
     "scales": np.ones((2, 4, 1), np.float32),
+    "gates": np.full((2, 4, 1), -0.5, np.float32),
+    "rates": np.full((4, 4), -0.5, np.float32),
+    "buckets": np.ones((4, 1), np.float32),
     "key": jax.random.key(0),
   }
   for cell in ("lstm", "gru", "elman"):
@@ -120,6 +123,13 @@ CALLS = {
   "scaled_dot_general": lambda m, x, a: m.scaled_dot_general(x, x, (((2,), (2,)), ((0,), (0,)))),
   "linear prepare_weights *": lambda _, x, a: nn.linear(x, nn.prepare_weights(a.matrix, "int8")),
   "GRU prepared *": lambda _, x, a: rnn.GRU(4, 3)(rnn.GRU(4, 3).prepare(a.gru, "int8"), x),
+  "linear_attention *": lambda _, x, a: nn.linear_attention(*heads(x), a.gates, lengths=a.lengths),
+  "selective_scan *": lambda _, x, a: rnn.selective_scan(x, x, a.rates, x, x, lengths=a.lengths),
+  "linear_scan *": lambda _, x, a: rnn.linear_scan(a.scales, x, lengths=a.lengths),
+  "causal_conv *": lambda _, x, a: rnn.causal_conv(x, a.first, lengths=a.lengths),
+  "t5_relative_bias dot_product_attention *": lambda _, x, a: nn.dot_product_attention(
+    *heads(x), relative_bias=nn.t5_relative_bias(a.buckets, 3)
+  ),
   "lstm_ref *": lstm_ref,
   "scan_cell": running_sum,
   "swap_lstm_gates *": lambda _, x, a: rnn.swap_lstm_gates(a.lstm, *SIZES),

@@ -68,6 +68,15 @@ def integer(name: str, value: Any, minimum: float = -np.inf) -> int:
   return number
 
 
+def real_number(name: str, given: Any) -> float:
+  if isinstance(given, jax.core.Tracer):
+    raise TypeError(f"{name}: expected a static number, got {given!r}")
+  value = on_host(given)
+  if np.size(value) != 1 or np.iscomplexobj(value) or isinstance(value, (str, bytes)):
+    raise TypeError(f"{name}: expected one real number, got {given!r}")
+  return float(np.asarray(value).item())
+
+
 def is_symbolic(size: Any) -> bool:
   """Whether a size is one that `jax.export` leaves open."""
   return jax.export.is_symbolic_dim(size)

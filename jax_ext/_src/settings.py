@@ -8,7 +8,7 @@ import jax
 from jax_ext._src import checks
 
 Implementation = Literal[
-  "xla", "cpu", "cuda", "cudnn", "cudnn_float32", "miopen", "pallas", "blockwise"
+  "xla", "cpu", "cuda", "cudnn", "cudnn_float32", "miopen", "pallas", "blockwise", "chunked"
 ]
 
 _default = jax.make_user_context(None)

@@ -1,12 +1,14 @@
 """Neural network functions: everything in ``jax.nn``, under the same names."""
 
 from jax_ext._src.attention.api import dot_product_attention as dot_product_attention
+from jax_ext._src.attention.buckets import t5_relative_bias as t5_relative_bias
 from jax_ext._src.attention.merge import merge_attention as merge_attention
 from jax_ext._src.attention.paged import paged_attention as paged_attention
 from jax_ext._src.attention.ring import ring_attention as ring_attention
 from jax_ext._src.dense.api import PreparedWeights as PreparedWeights
 from jax_ext._src.dense.api import linear as linear
 from jax_ext._src.dense.api import prepare_weights as prepare_weights
+from jax_ext._src.linear.api import linear_attention as linear_attention
 from jax_ext._src.nn.activations.api import celu as celu
 from jax_ext._src.nn.activations.api import elu as elu
 from jax_ext._src.nn.activations.api import gelu as gelu

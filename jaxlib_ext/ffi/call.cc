@@ -9,8 +9,8 @@ namespace {
 namespace ffi = xla::ffi;
 
 // In the order of `Type`.
-constexpr ffi::DataType kXlaTypes[] = {ffi::PRED, ffi::S32, ffi::U32, ffi::BF16,
-                                       ffi::F16,  ffi::F32, ffi::F64, ffi::S8};
+constexpr ffi::DataType kXlaTypes[] = {ffi::PRED, ffi::S32, ffi::U32, ffi::BF16, ffi::F16,
+                                       ffi::F32,  ffi::F64, ffi::S8,  ffi::C64,  ffi::C128};
 
 std::string ShapeText(const std::vector<int64_t>& dims) {
   std::string text;
@@ -138,7 +138,7 @@ void Call::CheckAllTaken() const {
   }
 }
 
-void Call::EachResult(void (*visit)(void* memory, int64_t bytes)) const {
+void Call::EachResult(const std::function<void(void* memory, int64_t bytes)>& visit) const {
   for (const Buffer& entry : buffers_) {
     if (entry.is_result) visit(entry.buffer.untyped_data(), entry.buffer.size_bytes());
   }

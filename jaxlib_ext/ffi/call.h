@@ -48,7 +48,7 @@ class Call {
   // These take a buffer, if the call has it, and check its type and shape.
   Tensor Operand(const char* name, Types types, Shape shape, Broadcast = Broadcast::kBatchAxes);
   Tensor Result(const char* name, Types types, Shape shape, Broadcast = Broadcast::kNone);
-  void EachResult(void (*visit)(void* memory, int64_t bytes)) const;
+  void EachResult(const std::function<void(void* memory, int64_t bytes)>& visit) const;
 
   template <class T>
   T Attribute(const char* name) {

@@ -5,15 +5,26 @@
 
 namespace jax_ext {
 
-enum class Type { kBool, kInt32, kUint32, kBfloat16, kFloat16, kFloat32, kFloat64, kInt8 };
-constexpr const char* kTypeNames[] = {"bool",    "int32",   "uint32",  "bfloat16",
-                                      "float16", "float32", "float64", "int8"};
+enum class Type {
+  kBool,
+  kInt32,
+  kUint32,
+  kBfloat16,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+  kInt8,
+  kComplex64,
+  kComplex128
+};
+constexpr const char* kTypeNames[] = {"bool",    "int32",   "uint32", "bfloat16",  "float16",
+                                      "float32", "float64", "int8",   "complex64", "complex128"};
 
 constexpr const char* NameOf(Type type) { return kTypeNames[static_cast<int>(type)]; }
 
 constexpr int64_t SizeOf(Type type) {
-  if (type == Type::kBfloat16 || type == Type::kFloat16) return 2;
-  return type == Type::kBool || type == Type::kInt8 ? 1 : type == Type::kFloat64 ? 8 : 4;
+  constexpr uint8_t kSizes[] = {1, 4, 4, 2, 2, 4, 8, 1, 8, 16};
+  return kSizes[static_cast<int>(type)];
 }
 
 // The type that kernels compute in, for inputs of a floating type.

@@ -65,6 +65,10 @@ Arrays Attend(const Invocation& call, const Arrays& operands) {
         logit += scale * query.values[q_at + i] * key.values[k_at + i];
       if (cap > 0) logit = cap * std::tanh(logit / cap);
       if (bias) logit += (*bias)(b, n, t, s);
+      if (const Array* table = optional("relative_bias")) {
+        const int64_t radius = table->dims[2] / 2;
+        logit += (*table)(b, n, radius + Clamp(s - position, -radius, radius));
+      }
       if (slopes) logit -= (*slopes)(b, n) * std::abs(position - s);
       const double weight = std::exp(logit);
       total += weight;
@@ -215,6 +219,10 @@ Training DrawAttention(Random& random) {
     if (random.Chance(50)) std::sort(ids.begin(), ids.end());
   }
   if (unless_small()) operands["slopes"] = Array::Uniform(random, wide, {1, heads}, 0.01);
+  if (unless_small()) {
+    const Dims dims{batch, heads, random.Of({1, 7, 81})};
+    operands["relative_bias"] = Array::Uniform(random, wide, dims, 2);
+  }
   if (unless_small()) operands["sinks"] = Array::Uniform(random, wide, {1, heads}, 3);
   if (unless_small()) {
     attributes["soft_cap"] = 1.5;
@@ -236,6 +244,11 @@ Training DrawAttention(Random& random) {
   for (const std::string name : {"query", "key", "value", "bias"}) {
     if (operands.count(name) && random.Chance(85))
       training.gradients["d_" + name] = {wide, operands[name].dims};
+  }
+  if (operands.count("relative_bias")) {
+    const Dims terms{batch, CeilDiv(queries, 64), heads, operands["relative_bias"].dims[2]};
+    training.gradients["d_relative_terms"] = {wide, terms};
+    training.terms["d_relative_terms"] = {"relative_bias", 1};
   }
   return training;
 }

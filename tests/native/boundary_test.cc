@@ -26,10 +26,11 @@ bool Damage(Random& random, Invocation& call) {
       side["mystery"] = array;
       return true;
     case 2:
-      array.type = static_cast<Type>(random.Between(0, 7));
+      array.type = static_cast<Type>(random.Between(0, 8));
       array = {array.type, dims};
       return false;
     case 3: {
+      if (dims.empty()) return false;
       int64_t& size = dims[random.Between(0, dims.size() - 1)];
       size = random.Of<int64_t>({0, 1, Max(size - 1, 0), size + 1, 2 * size});
       array = {array.type, dims};
@@ -60,11 +61,11 @@ const Test damaged_calls("damaged_calls", [](Random& random) {
     Array flat;
     return DrawPreparedRecurrent(random, flat);
   };
-  const Training training = random.Of(
-      {DrawAttention, DrawAttention, DrawRecurrent, DrawRecurrent, DrawDense, +prepared})(random);
+  const Training training = random.Of({DrawAttention, DrawAttention, DrawRecurrent, DrawRecurrent,
+                                       DrawDense, +prepared, DrawLinear, DrawLinear})(random);
   const bool backward = !training.gradients.empty() && random.Chance(50);
   Invocation whole = backward ? training.Backward(training.forward.Run(1)) : training.forward;
-  if (whole.operands.count("weights") && random.Chance(50)) whole = InParts(whole);
+  if (whole.attributes.count("cell") && random.Chance(50)) whole = InParts(whole);
   for (int round = 0; round < 12; ++round) {
     Invocation call = whole;
     const bool invalid = Damage(random, call);

@@ -11,8 +11,9 @@ namespace {
 
 // In the order of `Type`.
 constexpr XLA_FFI_DataType kXlaTypes[] = {
-    XLA_FFI_DataType_PRED, XLA_FFI_DataType_S32, XLA_FFI_DataType_U32, XLA_FFI_DataType_BF16,
-    XLA_FFI_DataType_F16,  XLA_FFI_DataType_F32, XLA_FFI_DataType_F64, XLA_FFI_DataType_S8};
+    XLA_FFI_DataType_PRED, XLA_FFI_DataType_S32, XLA_FFI_DataType_U32,
+    XLA_FFI_DataType_BF16, XLA_FFI_DataType_F16, XLA_FFI_DataType_F32,
+    XLA_FFI_DataType_F64,  XLA_FFI_DataType_S8,  XLA_FFI_DataType_C64};
 
 template <class To, class From>
 To Reinterpret(From from) {
@@ -28,6 +29,7 @@ uint64_t Encode(Type type, double value) {
     case Type::kFloat64:
       return Reinterpret<uint64_t>(value);
     case Type::kFloat32:
+    case Type::kComplex64:
       return single;
     case Type::kBfloat16:
       return single >> 16;
@@ -46,6 +48,7 @@ double Decode(Type type, uint64_t bits) {
     case Type::kFloat64:
       return Reinterpret<double>(bits);
     case Type::kFloat32:
+    case Type::kComplex64:
       return Reinterpret<float>(bits);
     case Type::kBfloat16:
       return Reinterpret<float>(bits << 16);
@@ -69,7 +72,7 @@ class Buffers {
       std::vector<char>& bytes = bytes_.emplace_back(array.values.size() * size);
       for (size_t i = 0; i < array.values.size(); ++i) {
         const uint64_t bits = Encode(array.type, array.values[i]);
-        std::memcpy(&bytes[i * size], &bits, size);
+        std::memcpy(&bytes[i * size], &bits, size);  // A complex64 has no imaginary part here.
       }
       if (are_results) PrepareResult(bytes.data(), bytes.size());
       pointers.push_back(&buffers_.emplace_back(XLA_FFI_Buffer{
@@ -102,10 +105,10 @@ class Buffers {
 };
 
 double Tolerance(Type type) {
-  return type == Type::kFloat64   ? 1e-11
-         : type == Type::kFloat32 ? 1e-5
-         : type == Type::kFloat16 ? 0x1p-10
-                                  : 0x1p-7;
+  return type == Type::kFloat64                               ? 1e-11
+         : type == Type::kFloat32 || type == Type::kComplex64 ? 1e-5
+         : type == Type::kFloat16                             ? 0x1p-10
+                                                              : 0x1p-7;
 }
 
 void ExpectClose(const std::string& name, const Array& actual, const Array& expected) {
@@ -118,6 +121,18 @@ void ExpectClose(const std::string& name, const Array& actual, const Array& expe
     Expect(false, name + "[" + std::to_string(i) + "] is " + std::to_string(got) + ", not " +
                       std::to_string(wanted));
   }
+}
+
+// Repeats the entries along an axis, which it may lack, to reach `dims`.
+Array Repeated(const Array& array, const Dims& dims, int axis) {
+  Array repeated(array.type, dims);
+  const int64_t own = array.dims.size() < dims.size() ? 1 : array.dims[axis];
+  int64_t inner = 1;
+  for (size_t i = axis + 1; i < dims.size(); ++i) inner *= dims[i];
+  for (size_t i = 0; i < repeated.values.size(); ++i) {
+    repeated.values[i] = array.values[i / inner / (dims[axis] / own) * inner + i % inner];
+  }
+  return repeated;
 }
 
 }  // namespace
@@ -191,6 +206,7 @@ Arrays Invocation::Run(int threads) const {
 Invocation Training::Backward(const Arrays& forward_results) const {
   Invocation call{backward, forward.operands, gradients, forward.attributes};
   for (const std::string& name : saved) call.operands[name] = forward_results.at(name);
+  call.operands.erase(unsaved);
   call.operands.insert(cotangents.begin(), cotangents.end());
   return call;
 }
@@ -201,11 +217,14 @@ void Training::Check(Random& random, const Oracle& oracle) const {
   std::map<std::string, std::pair<Array, double>> probes;
   for (const auto& [name, gradient] : gradients) {
     constexpr double kStep = 1e-6;
-    const Array direction = Array::Uniform(random, Type::kFloat64, gradient.dims);
+    const bool in_terms = terms.count(name);
+    const std::string of_operand = in_terms ? terms.at(name).first : name.substr(2);
+    const Array direction =
+        Array::Uniform(random, Type::kFloat64, forward.operands.at(of_operand).dims);
     double slope = 0;
     for (double sign : {1, -1}) {
       Arrays moved = forward.operands;
-      std::vector<double>& values = moved.at(name.substr(2)).values;
+      std::vector<double>& values = moved.at(of_operand).values;
       for (size_t i = 0; i < values.size(); ++i) values[i] += sign * kStep * direction.values[i];
       const Arrays outputs = oracle(moved);
       for (const auto& [of, cotangent] : cotangents) {
@@ -216,7 +235,8 @@ void Training::Check(Random& random, const Oracle& oracle) const {
         }
       }
     }
-    probes[name] = {direction, slope};
+    probes[name] = {
+        in_terms ? Repeated(direction, gradient.dims, terms.at(name).second) : direction, slope};
   }
 
   for (const std::string& instructions : SupportedInstructionSets()) {

@@ -54,11 +54,16 @@ struct Training {
   std::string backward;            // Its target.
   std::vector<std::string> saved;  // The results that the backward call takes.
   Arrays cotangents, gradients;
+  std::string unsaved;  // An operand that the backward call does not take.
+  // For a result that holds terms of an operand's gradient: that operand, and the terms' axis.
+  // Consecutive terms add up to one of the operand's entries along it, or all do if it lacks it.
+  std::map<std::string, std::pair<std::string, int>> terms;
 };
 
 Training DrawAttention(Random& random);
 Training DrawRecurrent(Random& random);
 Training DrawDense(Random& random);
+Training DrawLinear(Random& random);  // Any of the linear recurrences.
 // A recurrent forward call on prepared weights. `flat` gets the weights that they stand for.
 Training DrawPreparedRecurrent(Random& random, Array& flat);
 // A recurrent call with a buffer for each parameter and gradient, in place of the flat ones.

@@ -29,7 +29,7 @@ class AttentionTest(harness.TestCase):
     self.assert_close(actual["gradients"], {name: x.grad for name, x in leaves.items()}, 1e-13)
 
   def test_a_long_training_step_takes_under_512_mebibytes(self):
-    self.assertBetween(memory.rise_in_fresh_process(16384), 6 * 32, 512)
+    self.assertBetween(memory.in_fresh_process(memory.attention_rise, 16384), 6 * 32, 512)
 
 
 if __name__ == "__main__":

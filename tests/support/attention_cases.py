@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ext import nn
 
-DIFFERENTIABLE = ("query", "key", "value", "bias", "alibi_slopes", "sinks")
+DIFFERENTIABLE = ("query", "key", "value", "bias", "alibi_slopes", "sinks", "relative_bias")
 # Sizes round the edges of vectors, panels and tiles.
 LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 70, 127, 130, 197)
 WIDTHS = (1, 3, 8, 16, 17, 32, 40, 64, 80)
@@ -83,7 +83,7 @@ class Case:
 
   def expected(self, dtype=np.float64):
     """The outputs, and the gradients for `cotangents`, worked out by hand in a type."""
-    query, key, value, bias, slopes, sinks = (
+    query, key, value, bias, slopes, sinks, table = (
       np.asarray({**self.options, **self.arrays}.get(name, 0), dtype) for name in DIFFERENTIABLE
     )
     d_output, d_log_sum_exp = (np.asarray(x, dtype) for x in self.cotangents)
@@ -95,6 +95,10 @@ class Case:
     logits, cap_slope, distance = scale * q @ k.mT, 1, np.abs(self.behind()).astype(dtype)
     if cap := dtype(self.options.get("logits_soft_cap", 0)):
       logits, cap_slope = cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2
+    if table.ndim:
+      radius = table.shape[1] // 2
+      entries = np.arange(len(table))[:, None, None], radius - self.behind().clip(-radius, radius)
+      logits = logits + table[entries]
     logits = np.where(self.visible(), logits + bias - slopes[..., None, None] * distance, -np.inf)
     # A sink is one more key, whose value is 0.
     sink = sinks[:, None, None] if "sinks" in self.arrays else dtype(-np.inf)
@@ -125,6 +129,11 @@ class Case:
       gradients["bias"] = sum_to(d_logits, bias.shape).reshape(bias.shape)
     if "alibi_slopes" in self.arrays:
       gradients["alibi_slopes"] = -(d_logits * distance).sum((0, 2, 3))
+    if "relative_bias" in self.arrays:
+      # In float64, as a long chain of roundings would flatter us in the comparison with this type.
+      sums = np.zeros(table.shape, np.result_type(dtype, np.float64))
+      np.add.at(sums, entries, d_logits)
+      gradients["relative_bias"] = sums.astype(dtype)
     if "sinks" in self.arrays:
       gradients["sinks"] = d_sinks.sum((0, 2))
     outputs = ((weights @ v).swapaxes(1, 2), log_sum_exp)[: 1 + self.residual]

@@ -62,6 +62,7 @@ def dot_product_attention(
   key_value_segment_ids: ArrayLike | None = None,
   logits_soft_cap: float | None = None,
   alibi_slopes: ArrayLike | None = None,
+  relative_bias: ArrayLike | None = None,
   sinks: ArrayLike | None = None,
   dropout_rate: float = 0.0,
   dropout_key: jax.Array | None = None,
@@ -102,6 +103,8 @@ def dot_product_attention(
     key_value_segment_ids: ``(B, S)`` integers.
     logits_soft_cap: replaces each logit with ``cap * tanh(logit / cap)``, before the bias is added.
     alibi_slopes: ``(N,)``; subtracts ``slope * |position - key index|`` from each logit.
+    relative_bias: ``(N, 2R + 1)``; its entry ``R + clip(key index - position, -R, R)`` is added
+      like ``bias``. :func:`t5_relative_bias` makes one from T5's buckets.
     sinks: ``(N,)``; one more logit in each head's softmax, with no value.
     dropout_rate: the share of the weights to drop, from 0 up to but not including 1.
     dropout_key: a random key, which drops the same weights on every back end.

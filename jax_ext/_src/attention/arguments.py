@@ -61,20 +61,11 @@ def _real_array(name: str, given: Any) -> jax.Array:
   return array
 
 
-def _one_number(name: str, given: Any) -> float:
-  if isinstance(given, jax.core.Tracer):
-    raise TypeError(f"{name}: expected a static number, got {given!r}")
-  value = checks.on_host(given)
-  if np.size(value) != 1 or np.iscomplexobj(value) or isinstance(value, (str, bytes)):
-    raise TypeError(f"{name}: expected one real number, got {given!r}")
-  return float(np.asarray(value).item())
-
-
 def _window_side(name: str, size: Any) -> int | jax.Array:
   """A fraction reaches no further key, and infinity reaches all."""
   if not isinstance(size, jax.core.Tracer):
     if not isinstance(size := checks.on_host(size), int) and np.asarray(size).dtype.kind == "f":
-      size = _one_number(name, size)
+      size = checks.real_number(name, size)
       size = size if math.isnan(size) else math.floor(np.clip(size, -(2.0**31), 2.0**31))
     return checks.integer(name, size)
   checks.has_shape(name, size, (), "one size for each side")
@@ -110,6 +101,8 @@ class Checker:
         arrays[operand] = self.lengths(name, given, limit)
     if options.alibi_slopes is not None:
       arrays["slopes"] = self._per_head("alibi_slopes", options.alibi_slopes)
+    if options.relative_bias is not None:
+      arrays["relative_bias"] = self._relative_bias(options.relative_bias)
     if options.sinks is not None:
       arrays["sinks"] = self._per_head("sinks", options.sinks)
     if options.query_segment_ids is not None or options.key_value_segment_ids is not None:
@@ -159,6 +152,15 @@ class Checker:
     checks.has_shape(name, array, (self.heads,), "one for each query head")
     return with_rank(array.astype(self.dtype), len(self.batch) + 1)
 
+  def _relative_bias(self, given: Any) -> jax.Array:
+    array = _real_array("relative_bias", given)
+    if array.ndim != 2 or array.shape[0] != self.heads or array.shape[1] % 2 != 1:
+      raise ValueError(
+        f"relative_bias: expected shape ({self.heads}, 2 * R + 1), an odd number of entries for "
+        f"each query head, got {array.shape}"
+      )
+    return with_rank(array.astype(self.dtype), len(self.batch) + 2)
+
   def window(self, given: Any) -> tuple[dict[str, Any], Arrays]:
     """The static sides of `local_window_size`, and as operands those traced or negative."""
     name = "local_window_size"
@@ -181,7 +183,7 @@ class Checker:
 
   def soft_cap(self, given: Any) -> float:
     limit = float(np.finfo(self.dtype).max) / 4  # Its reciprocal must be a normal number too.
-    if not 1 / limit <= (cap := _one_number("logits_soft_cap", given)) <= limit:
+    if not 1 / limit <= (cap := checks.real_number("logits_soft_cap", given)) <= limit:
       raise ValueError(f"logits_soft_cap: expected a positive, finite number, got {given}")
     return cap
 
@@ -194,7 +196,7 @@ class Checker:
       array = _real_array("scale", given)
       if array.size != 1 or isinstance(array, jax.core.Tracer):
         return {"scale": 1.0, "gain": 1.0}, array.astype(self.dtype)
-    value = _one_number("scale", given)
+    value = checks.real_number("scale", given)
     if not math.isfinite(value):
       raise ValueError(f"scale: expected a finite number, got {value}")
     limits = np.finfo(self.dtype)

@@ -38,6 +38,9 @@ class Block:
       logits = problem.soft_cap * jnp.tanh(logits / problem.soft_cap)
     if "bias" in operands:
       logits += self._grouped(operands["bias"]).astype(self.dtype) * (1 / problem.gain)
+    if "relative_bias" in operands:
+      relative = masks.relative_bias(operands, self.query_index, self.key_index)
+      logits += self._grouped(relative) * (1 / problem.gain)
     if "slopes" in operands:
       positions = masks.positions(operands, self.query_index)
       distance = jnp.abs(positions - jax.lax.broadcast_to_rank(self.key_index, positions.ndim))

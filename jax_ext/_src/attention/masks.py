@@ -16,6 +16,14 @@ def positions(operands: Arrays, query_index: jax.Array) -> jax.Array:
   return column if offsets is None else column + offsets[..., None, None, None]
 
 
+def relative_bias(operands: Arrays, query_index: jax.Array, key_index: jax.Array) -> jax.Array:
+  """Each pair's entry of the table, `(..., N, T, S)`."""
+  table, places = operands["relative_bias"], positions(operands, query_index)
+  radius = table.shape[-1] // 2
+  entries = (jax.lax.broadcast_to_rank(key_index, places.ndim) - places).clip(-radius, radius)
+  return jnp.take_along_axis(table[..., None, :], entries + radius, -1, mode="promise_in_bounds")
+
+
 def visibility(
   problem: Problem, operands: Arrays, query_index: jax.Array, key_index: jax.Array
 ) -> jax.Array | None:
@@ -47,4 +55,6 @@ def visibility(
     conditions.append(operands["mask"])
   if "bias" in operands:
     conditions.append(operands["bias"] != -jnp.inf)
+  if "relative_bias" in operands:
+    conditions.append(relative_bias(operands, query_index, key_index) != -jnp.inf)
   return functools.reduce(jnp.logical_and, conditions) if conditions else None

@@ -32,6 +32,7 @@ class Options:
   key_value_segment_ids: ArrayLike | None = None
   logits_soft_cap: float | None = None
   alibi_slopes: ArrayLike | None = None
+  relative_bias: ArrayLike | None = None
   sinks: ArrayLike | None = None
   dropout_rate: float | None = None
   dropout_key: jax.Array | None = None
@@ -69,6 +70,7 @@ class PagedKeywords(_Keywords, total=False):
   query_seq_lengths: ArrayLike | None
   key_value_starts: ArrayLike | None
   alibi_slopes: ArrayLike | None
+  relative_bias: ArrayLike | None
   sinks: ArrayLike | None
 
 

@@ -67,6 +67,7 @@ def paged_attention(
   local_window_size: Window | None = None,
   logits_soft_cap: float | None = None,
   alibi_slopes: ArrayLike | None = None,
+  relative_bias: ArrayLike | None = None,
   sinks: ArrayLike | None = None,
   implementation: Implementation | None = None,
   return_residual: bool = False,

@@ -32,6 +32,7 @@ AXES = {
   "query_offsets": "",  # int32, within MAX_OFFSET of 0.
   "page_table": "p",  # int32. With it, `key` and `value` are pools, a page after another.
   "slopes": "n",
+  "relative_bias": "nr",
   "sinks": "n",
   "dropout_seeds": "nw",  # Two uint32 words.
   # Outputs.

@@ -193,10 +193,13 @@ class Example(NamedTuple):
 class Operation:
   """Making one registers it."""
 
-  name: str  # That of its package, which has a module `examples`.
+  name: str
   # The outputs from a problem and its operands, in plain JAX. This defines the operation.
   reference: Callable[[Any, Arrays], Arrays] = dataclasses.field(repr=False)
   backends: tuple[Backend, ...] = dataclasses.field(repr=False)  # Best first.
+  # Its package's module `examples` has a function of that name or, if several operations share
+  # the package, one named after each.
+  package: str | None = dataclasses.field(default=None, repr=False)
 
   def __post_init__(self) -> None:
     OPERATIONS[self.name] = self
@@ -208,4 +211,5 @@ class Operation:
     return settings.implementation(given, (REFERENCE, *(each.name for each in self.backends)))
 
   def examples(self) -> list[Example]:
-    return list(importlib.import_module(f"jax_ext._src.{self.name}.examples").examples())
+    module = importlib.import_module(f"jax_ext._src.{self.package or self.name}.examples")
+    return list(getattr(module, self.name if self.package else "examples")())

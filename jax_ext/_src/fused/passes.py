@@ -11,12 +11,15 @@ from jax_ext._src.fused.call import Call
 from jax_ext._src.fused.operation import Arrays, Backend, Shapes, derivative_name, widened
 
 
-def _map(function: Callable[[Arrays], Arrays], arrays: Arrays, sizes: Sequence[int]) -> Arrays:
+def over_examples(
+  function: Callable[[Arrays], Arrays], arrays: Arrays, sizes: Sequence[int]
+) -> Arrays:
+  """Maps over leading axes of these sizes. An array of size 1 along one is shared."""
   if not sizes:
     return function(arrays)
   axes = {name: None if array.shape[0] == 1 else 0 for name, array in arrays.items()}
   arrays = {name: array[0] if axes[name] is None else array for name, array in arrays.items()}
-  inner = functools.partial(_map, function, sizes=sizes[1:])
+  inner = functools.partial(over_examples, function, sizes=sizes[1:])
   return jax.vmap(inner, (axes,), axis_size=sizes[0])(arrays)
 
 
@@ -50,7 +53,7 @@ def _tangent(call: Call, arrays: Arrays, sizes: Sequence[int]) -> Arrays:
       ({name: example[derivative_name(name)] for name in moving},),
     )[1]
 
-  return _map(of_example, arrays, sizes)
+  return over_examples(of_example, arrays, sizes)
 
 
 def in_plain_jax(call: Call, arrays: Arrays) -> Arrays:
@@ -61,7 +64,7 @@ def in_plain_jax(call: Call, arrays: Arrays) -> Arrays:
   sizes, results = call.mapped_shape(arrays), call.results(arrays)
   if call.stage == "forward":
     reference = functools.partial(call.operation.reference, call.problem)
-    return _as_results(_map(reference, arrays, sizes), results)
+    return _as_results(over_examples(reference, arrays, sizes), results)
   if call.stage == "tangent":
     return _tangent(call, arrays, sizes)
   cotangents = {

@@ -1,7 +1,5 @@
 """The recurrent layers in plain JAX. They define what back ends must give."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -12,12 +10,6 @@ from jax_ext._src.recurrent.problem import Problem
 
 # Over this many steps, one product for all the gates repays the copy that joins their blocks.
 _STEPS_TO_JOIN = 32
-
-
-def _once(step: Any, state: Any, series: Any, reverse: bool) -> tuple[Any, Any]:
-  """A scan of one step, which XLA can fuse with what is around it."""
-  state, output = step(state, jax.tree.map(lambda array: array[0], series))
-  return state, output[None]
 
 
 def recur(problem: Problem, operands: Arrays) -> Arrays:
@@ -63,7 +55,7 @@ def recur(problem: Problem, operands: Arrays) -> Arrays:
     given = tuple(initial(state, index) for state in cell.states)
     # An empty sequence only hands its state on, which may hold NaN.
     state = given if lengths is None else scan.select_rows(lengths > 0, given)
-    inputs, loop = (x, _once) if steps == 1 else (term(x), jax.lax.scan)
+    inputs, loop = (x, scan.once) if steps == 1 else (term(x), jax.lax.scan)
     output, state = scan.along_time(step, state, inputs, valid, resets, reverse, scan=loop)
     return output, state if lengths is None else scan.select_rows(lengths > 0, state, given)
 

@@ -142,6 +142,12 @@ def along_time(
   return outputs, state
 
 
+def once(step: Any, state: Any, series: Any, reverse: bool) -> tuple[Any, Any]:
+  """A scan of one step, which XLA can fuse with what is around it."""
+  state, output = step(state, jax.tree.map(lambda array: array[0], series))
+  return state, output[None]
+
+
 def valid_steps(lengths: jax.Array, steps: int) -> jax.Array:
   return jnp.arange(steps, dtype=jnp.int32)[None, :] < lengths[:, None]
 

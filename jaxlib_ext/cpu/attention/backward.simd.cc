@@ -110,6 +110,8 @@ class Pair {
     if (p_.d.value) products_.AddToValues(keys, weights_);
     if (p_.d.bias) AddToBias(keys);
     if (p_.d.row_slopes) AddToSlopes(tile);
+    if (p_.d.relative_bias)
+      RelativeBias<T>(p_, panel(), keys).Gather(d_logits_, gradients().relative_bias);
     if (p_.soft_cap > 0) DifferentiateCap(keys.size());
     if (p_.d.key) products_.AddToKeys(keys, d_logits_);
     if (p_.d.query) products_.AddToQueries(keys, d_logits_);

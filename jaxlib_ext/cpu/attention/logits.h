@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/attention/panel.h"
+#include "jaxlib_ext/cpu/attention/relative.h"
 #include "jaxlib_ext/cpu/simd/math.h"
 
 namespace jax_ext::JAX_EXT_ISA {
@@ -22,7 +23,9 @@ class Tile {
   }
 
   Range keys() const { return keys_; }
-  bool MayExclude() const { return ragged_ || masked_ || segmented_ || unmapped_ || p_.bias; }
+  bool MayExclude() const {
+    return ragged_ || masked_ || segmented_ || unmapped_ || p_.bias || p_.relative_bias;
+  }
 
   // `logits` holds the scaled products, and `spare` is as large. With a soft cap, `cap_slopes`, if
   // given, receives the cap's derivatives.
@@ -34,6 +37,7 @@ class Tile {
         return bias == excluded ? excluded : logit + bias;
       });
     }
+    if (p_.relative_bias) RelativeBias<T>(p_, panel_, keys_).AddTo(logits, spare);
     if (p_.slopes) {
       T slopes[kWidth];
       panel_.ReadPerHead(p_, p_.slopes, T(-1 / p_.gain), slopes);

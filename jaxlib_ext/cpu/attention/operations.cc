@@ -65,6 +65,12 @@ void ReadModifiers(Call& call, AttentionProblem& p) {
   p.slopes = call.Operand("slopes", {p.compute}, {p.heads});
   p.sinks = call.Operand("sinks", {p.compute}, {p.heads});
 
+  if (const Tensor table = call.Peek("relative_bias")) {
+    CheckRank(table, p.batch.rank + 2);
+    p.radius = table.dims[table.rank - 1] / 2;
+    p.relative_bias = call.Operand("relative_bias", {p.compute}, {p.heads, 2 * p.radius + 1});
+  }
+
   call.Allow("dropout_rate");
   p.dropout_seeds = call.Operand("dropout_seeds", {Type::kUint32}, {p.heads, 2});
   p.dropout_rate = p.dropout_seeds ? call.Attribute<double>("dropout_rate") : 0;
@@ -109,6 +115,7 @@ bool HasSmallHeads(const AttentionProblem& p) {
   constexpr int64_t kFullLanes = 16, kMostElements = 4096, kWorkForAnExample = 2048;
   if (p.page_table || p.key_segments || p.slopes || p.sinks || p.dropout_seeds || p.soft_cap > 0)
     return false;
+  if (p.relative_bias) return false;
   const double rows = 1.0 * p.queries * p.group, widths = p.width + p.value_width;
   if (1.0 * p.batch.size * p.key_heads < kFullLanes) return false;
   return rows * p.keys * p.width * p.value_width > 0 && (rows + p.keys) * widths <= kMostElements &&
@@ -164,9 +171,14 @@ void AttentionBackward(Call& call, const Team& team) {
   p.d.value = ReadGradient(call, "d_value", p.value, p);
   p.d.bias = ReadGradient(call, "d_bias", p.bias, p);
   p.d.row_slopes = call.Result("d_row_slopes", {p.compute}, {p.queries, p.heads, 1});
+  if (p.relative_bias) {
+    const Shape terms = {CeilDiv(p.queries, kChunkMultiple), p.heads, 2 * p.radius + 1};
+    p.d.relative_bias = call.Result("d_relative_terms", {p.compute}, terms);
+  }
   Check(!p.page_table, "page_table: paged attention has no backward pass");
   call.CheckAllTaken();
-  for (const Tensor& result : {p.d.query, p.d.key, p.d.value, p.d.bias, p.d.row_slopes}) {
+  for (const Tensor& result :
+       {p.d.query, p.d.key, p.d.value, p.d.bias, p.d.row_slopes, p.d.relative_bias}) {
     if (result.Elements() > 0) return Differentiate(p, team);
   }
 }

@@ -5,10 +5,15 @@
 
 namespace jax_ext {
 
+// The backward pass cuts queries and keys into chunks of a multiple of these.
+constexpr int64_t kChunkMultiple = 64;
+
 // All are optional, and the first four have their operands' shapes.
 struct AttentionGradients {
   Tensor query, key, value, bias;
   Tensor row_slopes;  // (T, N, 1): each row's term of its head's slope's gradient.
+  // (CeilDiv(T, kChunkMultiple), N, 2 radius + 1): terms that sum to the relative bias's gradient.
+  Tensor relative_bias;
 };
 
 // Shapes are given after the batch axes. T: queries, S: keys, N: heads, K: key heads.
@@ -27,7 +32,9 @@ struct AttentionProblem {
   Tensor query_offsets, key_starts;     // Optional; ().
   Tensor query_segments, key_segments;  // Optional; (T) and (S).
   Tensor slopes, sinks;                 // Optional; (N).
-  Tensor dropout_seeds;                 // Optional; (N, 2).
+  Tensor relative_bias;                 // Optional; (N, 2 radius + 1).
+  int64_t radius;
+  Tensor dropout_seeds;  // Optional; (N, 2).
   double dropout_rate;
   double soft_cap;  // 0 for none.
   // Optional; (S / page_size). With it, `key` and `value` are pools of `slots` rows, not S.

@@ -11,13 +11,14 @@ namespace {
 // A chunk's keys, values and their gradients stay in or near the second-level cache. The size sets
 // the order of the sums, so it is the same on every machine.
 constexpr int64_t kChunkBytes = 512 << 10;
-constexpr int64_t kChunkMultiple = 64, kMaxChunk = 512;
+constexpr int64_t kMaxChunk = 512;
 constexpr int64_t kEnoughTasks = 16;
 constexpr int64_t kMaxLaneBytes = 16 << 20;
 
 constexpr Tensor AttentionGradients::* kGradients[] = {
-    &AttentionGradients::query, &AttentionGradients::key, &AttentionGradients::value,
-    &AttentionGradients::bias, &AttentionGradients::row_slopes};
+    &AttentionGradients::query,      &AttentionGradients::key,
+    &AttentionGradients::value,      &AttentionGradients::bias,
+    &AttentionGradients::row_slopes, &AttentionGradients::relative_bias};
 
 int64_t EvenChunk(int64_t length, int64_t limit) {
   length = Max(length, 1);

@@ -17,6 +17,7 @@ from jax_ext._src.fused.operation import Arrays, OnlyWhenNamed, Refusal, Request
 
 # Where the kernels and plain JAX break even in benchmarks/attention_cliffs.py.
 _LANES, _MANY_ROWS, _MANY_KEYS, _MANY_HEADS, _FEW_PAIRS = 8, 1024, 512, 64, 256
+_CHUNK = 64  # The queries in a term of the relative bias's gradient.
 # With these operands, the kernels may read only a few of the keys.
 _SKIPPING = {"key_lengths", "key_starts", "query_offsets", "page_table"}
 
@@ -67,13 +68,17 @@ class Cpu(CpuBackend):
   def _backward(self, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
     if "d_output" not in arrays:
       arrays = {**arrays, "d_output": jnp.zeros_like(arrays["output"])}
-    asked = dict(results)
+    # The kernel gives terms of these two gradients, so that no two tasks add to one number.
+    asked, (queries, heads) = dict(results), arrays["row_sum"].shape[-2:]
+    batch = jnp.broadcast_shapes(*(x.shape[: arrays["query"].ndim - 3] for x in arrays.values()))
     if (slopes := asked.pop("d_slopes", None)) is not None:
-      rows = jnp.broadcast_shapes(*(x.shape[: len(slopes.shape) - 1] for x in arrays.values()))
-      asked["d_row_slopes"] = jax.ShapeDtypeStruct(
-        (*rows, *arrays["row_sum"].shape[-2:], 1), slopes.dtype
-      )
+      asked["d_row_slopes"] = jax.ShapeDtypeStruct((*batch, queries, heads, 1), slopes.dtype)
+    if (table := asked.pop("d_relative_bias", None)) is not None:
+      shape = *batch, (queries + _CHUNK - 1) // _CHUNK, *table.shape[-2:]
+      asked["d_relative_terms"] = jax.ShapeDtypeStruct(shape, table.dtype)
     gradients = super().backward(problem, arrays, asked)
     if slopes is not None:
       gradients["d_slopes"] = sum_to(gradients.pop("d_row_slopes").sum((-3, -1)), slopes.shape)
+    if table is not None:
+      gradients["d_relative_bias"] = sum_to(gradients.pop("d_relative_terms").sum(-3), table.shape)
     return gradients

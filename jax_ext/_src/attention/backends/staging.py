@@ -43,6 +43,8 @@ def refusals(problem: Problem, operands: Shapes) -> Iterator[Refusal]:
   """What no vendor's kernel does."""
   if problem.page_size is not None:
     yield Refusal("it does not read pages")
+  if "relative_bias" in operands:
+    yield Refusal("it has no relative_bias; pass its terms as a bias")
   if problem.dropout_rate:
     yield Refusal("its dropout cannot follow a JAX key")
   if any(checks.is_symbolic(size) for array in operands.values() for size in array.shape):

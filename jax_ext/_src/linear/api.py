@@ -1,0 +1,323 @@
+"""Recurrences that are linear in their state, and the short convolution that comes before them."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_ext._src import checks
+from jax_ext._src.fused import primitives
+from jax_ext._src.fused.operation import Arrays, Operation
+from jax_ext._src.fused.precision import in_force
+from jax_ext._src.linear import arguments, convolution, reference
+from jax_ext._src.linear.backends import chunked, cpu
+from jax_ext._src.linear.problem import Attention, Convolution, Diagonal, Problem, Selective
+from jax_ext._src.nn.promotion import compute_type
+from jax_ext._src.recurrent import scan
+
+Implementation = Literal["xla", "cpu", "chunked"]
+
+ATTENTION, SELECTIVE, DIAGONAL = (
+  Operation(name, reference.loop, (kernel(name), chunked.Chunked()), package="linear")
+  for name, kernel in (
+    ("linear_attention", cpu.Attention),
+    ("selective_scan", cpu.Selective),
+    ("linear_scan", cpu.Diagonal),
+  )
+)
+CONVOLUTION = Operation(
+  "causal_conv", convolution.convolve, (cpu.Cpu("causal_conv"),), package="linear"
+)
+
+
+def _run(operation: Operation, named: str | None, problem: Problem, operands: Arrays) -> Any:
+  def as_operand(name: str, array: jax.Array) -> jax.Array:
+    """The kernels widen 16-bit sequences as they read them."""
+    if name in ("lengths", "resets"):
+      return array
+    readable = compute_type(array.dtype) == problem.wide and array.dtype.itemsize > 1
+    return array.astype(array.dtype if readable and name not in ("state", "a") else problem.wide)
+
+  operands = {name: as_operand(name, array) for name, array in operands.items()}
+  results = primitives.run(operation, named, problem, operands)
+  return results["y"].astype(problem.dtype), results["final"]
+
+
+def linear_attention(
+  query: ArrayLike,
+  key: ArrayLike,
+  value: ArrayLike,
+  log_decay: ArrayLike | None = None,
+  beta: ArrayLike | None = None,
+  *,
+  scale: float | jax.Array | None = None,
+  state: ArrayLike | None = None,
+  lengths: ArrayLike | None = None,
+  resets: ArrayLike | None = None,
+  implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+  r"""Causal attention with a matrix for a state, which may decay and follow the delta rule.
+
+  .. math::
+    \hat S &= \mathrm{diag}(e^{g_t}) \, S_{t-1} \\
+    u_t &= \beta_t (v_t - \hat S^\top k_t), \text{ or } v_t \text{ without } \beta \\
+    S_t &= \hat S + k_t u_t^\top \\
+    y_t &= \mathrm{scale} \cdot S_t^\top q_t
+
+  In the shapes, B is the batch, T the time, H and G count heads and key heads, and K and V are
+  widths.
+
+  Args:
+    query: ``(B, T, G, K)``. Each query and key head serves H / G consecutive value heads.
+    key: ``(B, T, G, K)``.
+    value: ``(B, T, H, V)``.
+    log_decay: :math:`g`, usually at most 0: ``(B, T, H)``, or ``(B, T, H, K)`` for one in each
+      channel. ``-inf`` forgets exactly, whatever the state held.
+    beta: ``(B, T, H)``, the rates of the delta rule.
+    scale: a finite number, perhaps traced. The default is ``1 / sqrt(K)``.
+    state: ``(B, H, K, V)``, or None for zeros.
+    lengths: ``(B,)`` integers. Past its length a sequence keeps its state and outputs zeros, and
+      its inputs may hold anything. NumPy values and lists must lie in ``0..T``, and JAX arrays are
+      clamped to it.
+    resets: ``(B, T)`` booleans. Where one is true, the state is zeroed before the step.
+    implementation: None for the best on the platform, ``"cpu"`` for the fused CPU kernels,
+      ``"chunked"`` for many steps at once in plain JAX, or ``"xla"`` for the plain loop. One that
+      cannot serve raises ``ValueError``.
+
+  Returns:
+    The output, ``(B, T, H, V)``, in the common type of the first three arguments; and the final
+    state, in float32 or float64.
+
+  Examples:
+    >>> ones = jnp.ones((1, 3, 1, 1))
+    >>> y, state = nn.linear_attention(ones, ones, ones, jnp.array([[[0.0], [0.0], [-jnp.inf]]]))
+    >>> y.ravel().tolist(), state.shape
+    ([1.0, 2.0, 1.0], (1, 1, 1, 1))
+  """
+  query = arguments.with_axes("query", query, "batch, time, key heads, width")
+  value = arguments.with_axes("value", value, "batch, time, heads, width")
+  key = arguments.shaped("key", key, query.shape, "the query's")
+  (batch, steps, key_heads, width), (heads, value_width) = query.shape, value.shape[2:]
+  checks.has_shape("value", value, (batch, steps, heads, value_width), "the query's batch and time")
+  if (heads % key_heads if key_heads != 0 else heads) != 0:
+    raise ValueError(f"value: expected a multiple of the key's {key_heads} heads, got {heads}")
+  operands = {"query": query, "key": key, "value": value}
+  if log_decay is not None:
+    log_decay = checks.floating_array("log_decay", log_decay)
+    shape = (batch, steps, heads, width)[: 4 if log_decay.ndim > 3 else 3]
+    operands["log_decay"] = arguments.shaped(
+      "log_decay", log_decay, shape, "batch, time, heads and perhaps the key's width"
+    )
+  if beta is not None:
+    operands["beta"] = arguments.shaped("beta", beta, value.shape[:3], "batch, time, heads")
+  if state is not None:
+    shape = batch, heads, width, value_width
+    operands["state"] = arguments.shaped(
+      "state", state, shape, "batch, heads, key width, value width"
+    )
+  dtype = arguments.output_type((query, key, value), operands.values())
+  operands |= arguments.timing("query", query, lengths, resets)
+  if scale is None:
+    scale = (
+      jnp.asarray(width, compute_type(dtype)) if checks.is_symbolic(width) else max(width, 1)
+    ) ** -0.5
+  traced = None
+  if isinstance(scale, jax.core.Tracer):
+    traced, scale = arguments.shaped("scale", scale, (), "one number"), 1.0
+  if not math.isfinite(scale := checks.real_number("scale", scale)):
+    raise ValueError(f"scale: expected a finite number, got {scale}")
+  problem = Attention(dtype=dtype, precision=in_force(None), scale=scale)
+  return _linear_attention(ATTENTION.implementation(implementation), problem, operands, traced)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _linear_attention(named: str | None, problem: Attention, operands: Arrays, scale: Any) -> Any:
+  if scale is not None:
+    query = operands["query"].astype(problem.wide)
+    if "lengths" in operands:  # The scale's gradient would take in NaN from the padding.
+      query = scan.select_rows(scan.valid_steps(operands["lengths"], query.shape[1]), query)
+    operands = operands | {"query": query * scale.astype(problem.wide)}
+  if "log_decay" in operands and operands["log_decay"].ndim == 3:
+    operands = operands | {"log_decay": operands["log_decay"][..., None]}
+  return _run(ATTENTION, named, problem, operands)
+
+
+def selective_scan(
+  x: ArrayLike,
+  delta: ArrayLike,
+  a: ArrayLike,
+  b: ArrayLike,
+  c: ArrayLike,
+  *,
+  state: ArrayLike | None = None,
+  lengths: ArrayLike | None = None,
+  resets: ArrayLike | None = None,
+  implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+  r"""Mamba's state-space layer, with D channels of N states each.
+
+  .. math::
+    h_t[d, n] &= e^{\Delta_t[d] A[d, n]} \, h_{t-1}[d, n] + \Delta_t[d] \, B_t[n] \, x_t[d] \\
+    y_t[d] &= \sum_n C_t[n] \, h_t[d, n]
+
+  Args:
+    x: ``(B, T, D)``.
+    delta: ``(B, T, D)``, the step sizes, after any bias and softplus.
+    a: ``(D, N)``, usually negative.
+    b: ``(B, T, N)``.
+    c: ``(B, T, N)``.
+    state: ``(B, D, N)``, or None for zeros.
+    lengths, resets, implementation: as in :func:`jax_ext.nn.linear_attention`.
+
+  Returns:
+    ``y``, in the shape and type of ``x``; and the final state, in float32 or float64.
+
+  Examples:
+    >>> ones = jnp.ones((1, 3, 1))
+    >>> rnn.selective_scan(ones, ones, jnp.zeros((1, 1)), ones, ones)[0].ravel().tolist()
+    [1.0, 2.0, 3.0]
+  """
+  x, a = (
+    arguments.with_axes("x", x, "batch, time, channels"),
+    arguments.with_axes("a", a, "channels, states"),
+  )
+  (batch, steps, channels), width = x.shape, a.shape[1]
+  checks.has_shape("a", a, (channels, width), "the channels of x, states")
+  operands = {"x": x, "delta": arguments.shaped("delta", delta, x.shape, "that of x"), "a": a}
+  for name, given in (("b", b), ("c", c)):
+    operands[name] = arguments.shaped(name, given, (batch, steps, width), "batch, time, states")
+  if state is not None:
+    operands["state"] = arguments.shaped(
+      "state", state, (batch, *a.shape), "batch, channels, states"
+    )
+  problem = Selective(dtype=arguments.output_type([x], operands.values()), precision=in_force(None))
+  operands |= arguments.timing("x", x, lengths, resets)
+  return _selective_scan(SELECTIVE.implementation(implementation), problem, operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _selective_scan(named: str | None, problem: Selective, operands: Arrays) -> Any:
+  # -inf would make NaN of a step size of 0, and of the step size's gradient.
+  a, least = operands["a"].astype(problem.wide), float(jnp.finfo(problem.wide).min) / 2
+  return _run(SELECTIVE, named, problem, operands | {"a": jnp.where(a < least, least, a)[None]})
+
+
+def linear_scan(
+  a: ArrayLike,
+  b: ArrayLike,
+  *,
+  reverse: bool = False,
+  state: ArrayLike | None = None,
+  lengths: ArrayLike | None = None,
+  resets: ArrayLike | None = None,
+  implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+  """Every :math:`h_t = a_t h_{t-1} + b_t`, element by element, in real or complex numbers.
+
+  Args:
+    a: broadcasts to the shape of ``b``. It may be zero or negative.
+    b: ``(B, T, ...)``.
+    reverse: whether to run each sequence from its last valid step to its first.
+    state: ``(B, ...)``, or None for zeros.
+    resets: ``(B, T)`` booleans. True at step t starts a new episode there: whichever of steps t - 1
+      and t runs second gets a state of zeros.
+    lengths, implementation: as in :func:`jax_ext.nn.linear_attention`.
+
+  Returns:
+    Every ``h``, in the shape of ``b`` and the common type of ``a`` and ``b``; and the final state,
+    in at least 32 bits.
+
+  Examples:
+    >>> rewards = jnp.array([[0.0, 1.0, 4.0]])
+    >>> rnn.linear_scan(0.5, rewards, reverse=True)[0].tolist()
+    [[1.5, 3.0, 4.0]]
+  """
+  given = {"a": a, "b": b} | ({} if state is None else {"state": state})
+  operands = {name: checks.as_array(name, array) for name, array in given.items()}
+  for name, array in operands.items():
+    if not jnp.issubdtype(array.dtype, jnp.inexact) and not (name == "a" and array.weak_type):
+      raise ValueError(f"{name}: expected a floating-point or complex array, got {array.dtype}")
+  if len(shape := operands["b"].shape) < 2:
+    raise ValueError(f"b: expected shape (batch, time, ...), got {shape}")
+  checks.broadcasts_to("a", operands["a"], shape, "that of b")
+  if state is not None:
+    checks.has_shape("state", operands["state"], (shape[0], *shape[2:]), "that of b, without time")
+  dtype = arguments.output_type((operands["a"], operands["b"]), operands.values())
+  problem = Diagonal(dtype=dtype, reverse=checks.flag("reverse", reverse))
+  operands |= arguments.timing("b", operands["b"], lengths, resets)
+  return _linear_scan(DIAGONAL.implementation(implementation), problem, operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _linear_scan(named: str | None, problem: Diagonal, operands: Arrays) -> Any:
+  batch, steps, *features = shape = operands["b"].shape
+  a, channels = (
+    jax.lax.broadcast_to_rank(operands["a"].astype(problem.wide), len(shape)),
+    math.prod(features),
+  )
+  # Padding is hidden in each sequence's own factors.
+  rows = batch if "lengths" in operands and a.shape[1] == steps else a.shape[0]
+  a = jnp.broadcast_to(a, (rows, a.shape[1], *features)).reshape(rows, a.shape[1], channels)
+  flat = {"a": a, "b": operands["b"].astype(problem.dtype).reshape(batch, steps, channels)}
+  if "state" in operands:
+    flat["state"] = operands["state"].reshape(batch, channels)
+  y, final = _run(DIAGONAL, named, problem, operands | flat)
+  return y.reshape(shape), final.reshape(batch, *features)
+
+
+def causal_conv(
+  x: ArrayLike,
+  weights: ArrayLike,
+  bias: ArrayLike | None = None,
+  *,
+  state: ArrayLike | None = None,
+  lengths: ArrayLike | None = None,
+  resets: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array]:
+  r"""Convolves each channel with its own W weights, of which the last meets the present step.
+
+  .. math::
+    y_t = \mathrm{bias} + \sum_j w_j \, x_{t - W + 1 + j}
+
+  Args:
+    x: ``(B, T, D)``.
+    weights: ``(W, D)``. From a depthwise ``Conv1d`` of PyTorch, that is ``weight[:, 0].T``.
+    bias: ``(D,)``, or None.
+    state: ``(B, W - 1, D)``, the inputs before the first step, oldest first; or None for zeros.
+    lengths, resets: as in :func:`jax_ext.nn.linear_attention`. No step sees across a reset.
+
+  Returns:
+    ``y``, in the shape of ``x`` and the common type of the first three arguments; and the next
+    state, which is the last W - 1 inputs within each length, in float32 or float64.
+
+  Examples:
+    >>> y, state = rnn.causal_conv(jnp.array([[[1.0], [2.0], [4.0]]]), jnp.array([[10.0], [1.0]]))
+    >>> y.ravel().tolist(), state.ravel().tolist()
+    ([1.0, 12.0, 24.0], [4.0])
+  """
+  x = arguments.with_axes("x", x, "batch, time, channels")
+  weights = arguments.with_axes("weights", weights, "taps, channels")
+  (batch, _, channels), taps = x.shape, max(len(weights), 1)
+  arrays = {
+    "x": x,
+    "weights": arguments.shaped("weights", weights, (taps, channels), "taps, channels"),
+  }
+  if bias is not None:
+    arrays["bias"] = arguments.shaped("bias", bias, (channels,), "channels")
+  inputs = list(arrays.values())
+  if state is not None:
+    arrays["state"] = arguments.shaped(
+      "state", state, (batch, taps - 1, channels), "batch, taps - 1, channels"
+    )
+  problem = Convolution(dtype=arguments.output_type(inputs, arrays.values()))
+  arrays |= arguments.timing("x", x, lengths, resets)
+  return _causal_conv(CONVOLUTION.implementation(None), problem, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _causal_conv(named: str | None, problem: Convolution, operands: Arrays) -> Any:
+  shared = {name: operands[name][None] for name in ("weights", "bias") if name in operands}
+  return _run(CONVOLUTION, named, problem, operands | shared)

@@ -1,0 +1,272 @@
+// Linear attention, token by token. The state's columns are independent, so a panel of them stays
+// in the first-level cache for a whole sequence. No sum of decays is formed, so none can cancel.
+#include "jaxlib_ext/cpu/linear/attention_steps.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+namespace {
+
+// As many as leave registers for a step's sums.
+constexpr int kStateVectors = kRegisters / 8;
+
+template <class T>
+class Panel {
+ public:
+  static constexpr int64_t kColumns = kStateVectors * kLanes<T>;
+
+  Panel(Arena& arena, const LinearAttentionProblem& p) : p_(p), padded_(Padded<T>(p.width)) {
+    const auto take = [&](int64_t rows, int64_t stride) {
+      return Rows<T>{arena.Take<T>(rows, stride), stride};
+    };
+    for (Rows<T>* rows : {&steps_.query, &steps_.key, &steps_.decay, &steps_.probe}) {
+      *rows = take(kChunk + 1, Skewed<T>(p.width));
+    }
+    for (Rows<T>* rows : {&steps_.update, &steps_.output, &steps_.d_value, &error_, &beta_}) {
+      *rows = take(kChunk, kColumns);
+    }
+    state_ = arena.Take<T>(p.width, kColumns);
+    if (!p.backward) return;
+    for (Rows<T>* rows : {&d_query_, &d_key_, &d_decay_}) *rows = take(p.width, kChunk);
+    d_state_ = arena.Take<T>(p.width, kColumns);
+    checkpoints_ = take(CeilDiv(p.steps, kChunk), p.width * kColumns);
+    errors_ = take(p.beta ? CeilDiv(p.steps, kChunk) : 0, kChunk * kColumns);
+  }
+
+  void Forward(int64_t example, int64_t head, Range columns) {
+    Start(example, head, columns);
+    const Columns y(sequence_.Of(p_.y), head, columns);
+    for (int64_t chunk = 0; chunk * kChunk < sequence_.length; ++chunk) {
+      const Range times = Chunk(chunk, sequence_.length);
+      queries_.Read(times, steps_.query, T(p_.scale));
+      Run<true>(times, y);
+      y.Write(times, steps_.output);
+    }
+    y.Zero(sequence_.Padding());
+    StateOf(p_.final).Write({0, p_.width}, Rows<T>{state_, stride_});
+  }
+
+  // Adds to the gradients that heads and panels share, unless it is the first to have a term.
+  void Backward(int64_t example, int64_t task, int64_t head, bool first_head, Range columns) {
+    Start(example, head, columns);
+    const int64_t chunks = CeilDiv(sequence_.length, kChunk);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      std::memcpy(Row(checkpoints_, chunk), state_, p_.width * stride_ * sizeof(T));
+      if (p_.beta) error_.data = Row(errors_, chunk);
+      if (p_.beta || chunk + 1 < chunks) Run<false>(Chunk(chunk, sequence_.length), {});
+    }
+
+    const Range all{0, p_.width};
+    const Columns d_y(sequence_.Of(p_.d_y), head, columns);
+    const Columns d_value(sequence_.Of(p_.d_value), head, columns);
+    const Columns d_query(sequence_.Of(p_.d_query), task, all);
+    const Columns d_key(sequence_.Of(p_.d_key), task, all);
+    const Columns d_decay(sequence_.Of(p_.d_log_decay), head, {0, DecayWidth()});
+    const Columns d_beta(sequence_.Of(p_.d_beta), head, {0, 1});
+    const Update of_head = columns.begin == 0 ? Update::kOverwrite : Update::kAdd;
+    const Update of_task = first_head ? of_head : Update::kAdd;
+    StateOf(p_.d_final).Read(all, Rows<T>{d_state_, stride_});
+    for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
+      const Range times = Chunk(chunk, sequence_.length);
+      Stage(times), queries_.Read(times, steps_.query), d_y.Read(times, steps_.output, T(p_.scale));
+      const auto hint = [&](int64_t i, Hints& hints) {
+        const int64_t time = times.begin + i;
+        hints.Add(d_query, time), hints.Add(d_key, time), hints.Add(d_value, time);
+        hints.Add(d_y, time - kChunk), hints.Add(queries_, time - kChunk);
+        hints.Add(keys_, time - kChunk), hints.Add(log_decays_, time - kChunk);
+        hints.Add(p_.beta ? betas_ : values_, time - kChunk);
+      };
+      WithConstant<kStateVectors>(stride_ / kLanes<T>, [&](auto width) {
+        if (p_.beta) {
+          error_.data = Row(errors_, chunk);
+          RetreatUpdates<width()>(times.size());
+          d_beta.Write(times, beta_, of_head);
+        } else {
+          values_.Read(times, steps_.update);
+          Fill(steps_.d_value.data, kChunk * kColumns, T{0});
+        }
+        RetreatRows<width()>(Row(checkpoints_, chunk), times.size(), hint);
+      });
+      WriteTransposed(d_query, times, d_query_, of_task),
+          WriteTransposed(d_key, times, d_key_, of_task);
+      WriteTransposed(d_decay, times, d_decay_, of_head), d_value.Write(times, steps_.d_value);
+    }
+    StateOf(p_.d_state).Write(all, Rows<T>{d_state_, stride_});
+    const Range padding = sequence_.Padding();
+    d_value.Zero(padding);
+    if (of_head == Update::kOverwrite) d_decay.Zero(padding), d_beta.Zero(padding);
+    if (of_task == Update::kOverwrite) d_query.Zero(padding), d_key.Zero(padding);
+  }
+
+ private:
+  int64_t DecayWidth() const { return p_.log_decay ? p_.log_decay.dims[p_.log_decay.rank - 1] : 0; }
+
+  static void WriteTransposed(const Columns& to, Range times, Rows<T> from, Update update) {
+    if (to) Pack<T>::TransposedBack({from.data, from.stride}, to.At(times), update);
+  }
+
+  // The panel's part of a state, with the state's rows in the place of steps.
+  Columns StateOf(const Tensor& tensor) const {
+    const Slice whole = sequence_.Of(tensor);
+    return {{whole.data ? whole.At(head_) : nullptr, whole.type, {whole.stride[1]}}, 0, columns_};
+  }
+
+  void Start(int64_t example, int64_t head, Range columns) {
+    sequence_ = {p_, example}, head_ = head, columns_ = columns;
+    stride_ = Padded<T>(columns.size());
+    const int64_t key_head = head / (p_.heads / p_.key_heads);
+    queries_ = {sequence_.Of(p_.query), key_head, {0, p_.width}};
+    keys_ = {sequence_.Of(p_.key), key_head, {0, p_.width}};
+    values_ = {sequence_.Of(p_.value), head, columns};
+    log_decays_ = {sequence_.Of(p_.log_decay), head, {0, DecayWidth()}};
+    betas_ = {sequence_.Of(p_.beta), head, {0, 1}};
+    StateOf(p_.state).Read({0, p_.width}, Rows<T>{state_, stride_});
+  }
+
+  // Reads a chunk's keys and gates.
+  void Stage(Range times) {
+    keys_.Read(times, steps_.key), log_decays_.Read(times, steps_.decay);
+    if (p_.beta) betas_.Read(times, beta_);
+    const auto decay_of = [](Vector<T> log) {
+      return log == -kInfinity<T> ? Splat(T(-0.0)) : PowerOfTwo<T>(log * T(kLog2E));
+    };
+    may_forget_ = 0;
+    for (int64_t i = 0; i < times.size(); ++i) {
+      T *decay = Row(steps_.decay, i), *probe = Row(steps_.probe, i);
+      const T* key = Row(steps_.key, i);
+      const bool reset = sequence_.IsReset(times.begin + i), shared = reset || DecayWidth() <= 1;
+      const Vector<T> common = decay_of(Splat(reset ? -kInfinity<T> : log_decays_ ? *decay : 0));
+      Vector<T> zeros = {};
+      for (int64_t at = 0, end = padded_; at < end; at += kLanes<T>) {
+        const Vector<T> own = shared ? common : decay_of(Load(decay + at));
+        Store(decay + at, own), Store(probe + at, own * Load(key + at));
+        zeros = own == 0 ? Splat<T>(1) : zeros;
+      }
+      may_forget_ |= (shared ? common[0] == 0 : SumLanes<T>(zeros) > 0) << i;
+    }
+  }
+
+  template <bool kOutputs>
+  void Run(Range times, const Columns& y) {
+    Stage(times), values_.Read(times, p_.beta ? error_ : steps_.update);
+    WithConstant<kStateVectors>(stride_ / kLanes<T>, [&](auto width) {
+      alignas(64) T recalled[kColumns];
+      for (int64_t i = 0; i < times.size(); ++i) {
+        Hints hints;
+        if (const int64_t ahead = times.begin + i + kChunk; ahead < sequence_.length) {
+          hints.Add(keys_, ahead), hints.Add(values_, ahead), hints.Add(betas_, ahead);
+          if (kOutputs) hints.Add(queries_, ahead), hints.Add(y, ahead);
+          hints.Add(log_decays_, ahead);
+        }
+        const bool may_forget = may_forget_ >> i & 1;
+        for (int64_t row = 0; may_forget && row < p_.width; ++row) {
+          if (Forgets(Row(steps_.decay, i)[row])) Fill(state_ + row * stride_, stride_, T{0});
+        }
+        if (p_.beta && (i == 0 || may_forget))
+          Recall<width()>(p_.width, state_, Row(steps_.probe, i), recalled);
+        for (int64_t at = 0; p_.beta && at < stride_; at += kLanes<T>) {
+          const Vector<T> error = Load(Row(error_, i) + at) - Load(recalled + at);
+          Store(Row(error_, i) + at, error);
+          Store(Row(steps_.update, i) + at, error * *Row(beta_, i));
+        }
+        const auto advance = p_.beta && i + 1 < times.size() ? Advance<width(), kOutputs, true, T>
+                                                             : Advance<width(), kOutputs, false, T>;
+        advance(p_.width, state_, steps_, i, recalled, hints);
+      }
+    });
+  }
+
+  // Finds the updates and the values' gradients, and leaves those of the betas in their place.
+  template <int Width>
+  void RetreatUpdates(int64_t count) const {
+    alignas(64) T d_update[kColumns];
+    for (int64_t i = count - 1; i >= 0; --i) {
+      const bool last = i + 1 == count;
+      const auto retreat = last                         ? RetreatUpdate<Width, false, false, T>
+                           : may_forget_ >> (i + 1) & 1 ? RetreatUpdate<Width, true, true, T>
+                                                        : RetreatUpdate<Width, true, false, T>;
+      retreat(p_.width, last ? d_state_ : state_, state_, steps_, i, d_update);
+      const T beta = *Row(beta_, i);
+      Vector<T> d_beta = {};
+      for (int64_t at = 0; at < stride_; at += kLanes<T>) {
+        const Vector<T> d = Load(d_update + at), error = Load(Row(error_, i) + at);
+        d_beta = MultiplyAdd(d, error, d_beta);
+        Store(Row(steps_.update, i) + at, error * beta),
+            Store(Row(steps_.d_value, i) + at, d * beta);
+      }
+      Store(Row(beta_, i), Splat(SumLanes<T>(d_beta)));
+    }
+  }
+
+  template <int Width, class Hint>
+  void RetreatRows(const T* state, int64_t count, const Hint& hint) const {
+    const auto retreat =
+        p_.beta ? may_forget_ ? RetreatRow<Width, true, true, T> : RetreatRow<Width, true, false, T>
+        : may_forget_ ? RetreatRow<Width, false, true, T>
+                      : RetreatRow<Width, false, false, T>;
+    Terms<T> terms = {};
+    Vector<T> shared[kChunk] = {};  // The terms of a decay that all rows share.
+    Hints hints;
+    const int64_t rows_for_a_step = CeilDiv(p_.width, kChunk), lines = CeilDiv(48, rows_for_a_step);
+    for (int64_t row = 0, turn = 0, step = 0; row < p_.width; ++row) {
+      if (turn == 0 && p_.steps > kChunk) hints.Clear(), hint(step++, hints);
+      for (int64_t line = 0; line < lines; ++line) hints.Issue(turn * lines + line);
+      if (++turn == rows_for_a_step) turn = 0;
+      retreat(row, state + row * stride_, d_state_ + row * stride_, steps_, count, terms);
+      for (int64_t at = 0; at < count; at += kLanes<T>) {
+        Store(Row(d_query_, row) + at, RowSums(terms.query + at * kLanes<T>));
+        Store(Row(d_key_, row) + at, RowSums(terms.key + at * kLanes<T>));
+        if (DecayWidth() > 1) Store(Row(d_decay_, row) + at, RowSums(terms.decay + at * kLanes<T>));
+      }
+      if (DecayWidth() == 1)
+        Each<kChunk>([&](int i) { shared[i] += Load(terms.decay + i * kLanes<T>); });
+    }
+    for (int64_t at = 0; DecayWidth() == 1 && at < count; at += kLanes<T>) {
+      Store(d_decay_.data + at, SumEach<T>(shared + at));
+    }
+  }
+
+  const LinearAttentionProblem& p_;
+  const int64_t padded_;
+  Steps<T> steps_;
+  Rows<T> error_, beta_;  // The error is the value less what the state recalls for the key.
+  T *state_, *d_state_;
+  Rows<T> checkpoints_, errors_;       // A row for each chunk.
+  Rows<T> d_query_, d_key_, d_decay_;  // [row of the state][step]
+  uint32_t may_forget_;                // A bit for each step.
+
+  Sequence sequence_;
+  int64_t head_, stride_;
+  Range columns_;
+  Columns queries_, keys_, values_, log_decays_, betas_;
+};
+
+template <class T>
+void LinearAttention(const LinearAttentionProblem& p, const Team& team) {
+  const int64_t panels = CeilDiv(p.value_width, Panel<T>::kColumns);
+  const auto columns = [&](int64_t panel) {
+    return Share(p.value_width, panels, panel, kLanes<T>);
+  };
+  const int64_t each = p.backward ? p.tasks_per_example : p.heads * panels;
+  // Reading and writing the state costs about as much as these many steps.
+  constexpr double kStateSteps = 8;
+  const double work = (p.backward ? 16.0 : 4.0) * p.batch.size * p.heads * (p.steps + kStateSteps) *
+                      (p.width + 16) * Padded<T>(p.value_width);
+  const int workers = team.WorkersFor(work, p.batch.size * each);
+  const Workspaces<Panel<T>, LinearAttentionProblem> workspaces(workers, p);
+  team.Run(workers, 1, p.batch.size * each, [&](int worker, int64_t, int64_t index) {
+    const int64_t example = index / each, task = index % each;
+    Panel<T> panel = workspaces[worker];
+    if (!p.backward) return panel.Forward(example, task / panels, columns(task % panels));
+    const Range heads = Share(p.heads, each, task);
+    for (int64_t head = heads.begin; head < heads.end; ++head) {
+      for (int64_t i = 0; i < panels; ++i) {
+        panel.Backward(example, task, head, head == heads.begin, columns(i));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+JAX_EXT_DEFINE_KERNEL(LinearAttention)
+
+}  // namespace jax_ext::JAX_EXT_ISA
