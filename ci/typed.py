@@ -49,6 +49,10 @@ layer, loaded = rnn.from_torch("model.npz")
 assert_type(layer, rnn.LSTM | rnn.GRU | rnn.Elman)
 assert_type(layer(loaded, x)[0], jax.Array)
 rnn.GRU(2, 3, implementation="pallas")  # type: ignore[arg-type]
+assert_type(nn.linear(x, nn.prepare_weights(x, jnp.int8)), jax.Array)
+assert_type(rnn.GRU(2, 3).step(rnn.GRU(2, 3).prepare(weights), x), Pair)
+assert_type(nn.linear_attention(x, x, x, implementation="chunked"), Pair)
+rnn.linear_scan(x, x, implementation="blockwise")  # type: ignore[arg-type]
 
 assert_type(jax_ext.explain(nn.relu, x).calls[0].backend, str)
 jax_ext.default_implementation("fast")  # type: ignore[arg-type]

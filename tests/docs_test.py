@@ -6,7 +6,9 @@ from tests.support import harness
 
 
 class DocsTest(harness.TestCase):
-  @parameterized.parameters("attention", "devices", "moving", "recurrent", "transformations")
+  @parameterized.parameters(
+    "attention", "devices", "linear", "moving", "prepared", "recurrent", "transformations"
+  )
   def test_page(self, name):
     self.assert_page_runs(f"docs/{name}.md")
 

@@ -10,7 +10,7 @@ import optax
 import orbax.checkpoint as ocp
 from absl.testing import absltest
 
-from jax_ext import rnn
+from jax_ext import nn, rnn
 from tests.frameworks.comparison import normal
 from tests.support import harness, recurrent_cases
 
@@ -68,6 +68,18 @@ class NamedWeightsTest(harness.TestCase):
       )
     self.assert_same_bits(LAYER.pack(restored), self.case.arrays["weights"])
     self.assert_same_bits(LAYER(restored, x), LAYER(self.weights, x))
+
+  def test_orbax_restores_prepared_weights(self):
+    def prepared(flat):
+      return LAYER.prepare(flat, "int8"), nn.prepare_weights(flat[:40].reshape(8, 5), "bfloat16")
+
+    folder, flat = self.enter_context(tempfile.TemporaryDirectory()), self.case.arrays["weights"]
+    with ocp.StandardCheckpointer() as checkpointer:
+      checkpointer.save(f"{folder}/weights", prepared(flat))
+      checkpointer.wait_until_finished()
+      restored = checkpointer.restore(f"{folder}/weights", jax.eval_shape(prepared, flat))
+    self.assert_same_bits(restored, prepared(flat))
+    self.assertEqual(jax.tree.structure(restored), jax.tree.structure(prepared(flat)))
 
 
 class ExampleTest(harness.TestCase):

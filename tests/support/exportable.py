@@ -59,7 +59,25 @@ def _paged(query, pages):
   return nn.paged_attention(query, pages, jnp.cos(pages), table, jnp.arange(query.shape[0]) + 6)
 
 
+def _linear(x, small):
+  """Each linear recurrence in turn, and then attention with a relative bias."""
+  timing = {"lengths": jnp.arange(x.shape[0]) + 6, "resets": x[..., 0] > 0.5}
+  x = rnn.causal_conv(x, small, small[0], **timing)[0]
+  x = rnn.selective_scan(x, x * x, -(small**2), x, x, **timing)[0]
+  x = rnn.linear_scan(small[1], x, reverse=True, **timing)[0][:, :, None]
+  x = nn.linear_attention(x, x, x, -(x**2), x[..., 0] ** 2, **timing)[0]
+  return nn.dot_product_attention(x, x, x, relative_bias=small[:1])
+
+
+def _prepared(x, weights):
+  layer = rnn.GRU(3, 5)
+  y = layer(layer.prepare(weights, "bfloat16"), x)[0]
+  return nn.linear(y, nn.prepare_weights(weights.reshape(5, 30), "float16"), weights[:30])
+
+
 PROGRAMS = {
+  "linear": _with_gradients(_linear, ("b, t, 3", "3, 3")),
+  "prepared": (_prepared, ("b, t, 3", "150")),
   "attention": _with_gradients(_attention, ("b, t, 2, 4", "t, t", "2")),
   "paged_attention": (_paged, ("b, 1, 2, 4", "3, 4, 1, 4")),
   "lstm": _with_gradients(*_recurrent(rnn.LSTM(3, 4, 2, bidirectional=True, proj_size=2))),

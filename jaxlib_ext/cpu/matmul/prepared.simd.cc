@@ -11,6 +11,8 @@ constexpr int kSums = kRegisters * 3 / 4;
 // A tile reads its panels side by side, and memory serves several streams faster than one.
 constexpr int kMostPanels = 4;
 constexpr int kTallest = Min(8, kSums / kVectorsInPanel);
+// The tallest tiles save passes over the weights. For more rows, wider ones are faster.
+constexpr int64_t kManyRows = 32;
 // More rows than these repay widening a block once, in scratch, and not in every tile.
 constexpr int64_t kRowsWidenedInPlace = 2 * kTallest;
 constexpr int64_t kLeadBytes = 1024;
@@ -154,7 +156,7 @@ class Multiplication {
         scratch_(scratch),
         step_bytes_(kPreparedWidth * SizeOf(p_.b.type)),
         depth_block_(DepthBlock(p_.b.depth)),
-        tiles_(CeilDiv(p_.rows, kTallest)),
+        tiles_(CeilDiv(p_.rows, p_.rows > kManyRows ? Min(kTallest, kTileRows) : kTallest)),
         height_(CeilDiv(p_.rows, tiles_)),
         panels_{p_.columns.begin / kPreparedWidth, PreparedPanels(p_.columns.end)},
         widest_(PanelsFor(height_)),

@@ -27,8 +27,8 @@ _CHUNK, _STRIP = 16, 64  # The kernels' steps between checkpoints, and their col
 # The backward pass is cut into about this many tasks. That sets the order of its sums, so it does
 # not follow the threads.
 _ENOUGH_TASKS = 16
-# Where the kernel and plain JAX break even in benchmarks/linear.py.
-_NARROW, _MANY_SEQUENCES = 4, 32
+# Where the kernel and plain JAX break even.
+_NARROW, _MANY_SEQUENCES, _FEW_ELEMENTS = 4, 32, 2**14
 
 
 class Cpu(CpuBackend):
@@ -101,10 +101,11 @@ class Selective(Cpu):
 class Diagonal(Cpu):
   def refusals(self, request: Request) -> Iterator[Refusal]:
     batch, steps, channels = request.example["b"].shape
-    if not checks.is_symbolic(request.examples * batch * steps * channels):
+    if not checks.is_symbolic(elements := request.examples * batch * steps * channels):
       if steps == 1:
         yield OnlyWhenNamed("a single step has no loop to fuse")
-      if channels <= _NARROW and request.examples * batch >= _MANY_SEQUENCES:
+      narrow = channels <= _NARROW and request.examples * batch >= _MANY_SEQUENCES
+      if narrow and elements <= _FEW_ELEMENTS:
         yield OnlyWhenNamed("so few channels would leave most of each vector idle")
     yield from super().refusals(request)
 
