@@ -139,7 +139,7 @@ class BoundaryTest(harness.TestCase):
     ({"key": None}, {}, {}, "key: expected a buffer"),
     ({"value": zeros(2, 4, 2, 8)}, {}, {}, r"value: expected shape \(2, 5, 2, 8\)"),
     ({"query": zeros(2, 3, 4, 8, dtype=np.int32)}, {}, {}, "query: expected float32"),
-    ({"query": zeros(2, 3, 4, 8, dtype=np.int8)}, {}, {}, "query: expected a type"),
+    ({"query": zeros(2, 3, 4, 8, dtype=np.int16)}, {}, {}, "query: expected a type"),
     ({"key": zeros(2, 5, 3, 8)}, {}, {}, "multiple"),
     ({"mask": zeros(1, 1, 3, 4, dtype=bool)}, {}, {}, "mask: expected shape"),
     ({"key_lengths": zeros(3, dtype=np.int32)}, {}, {}, "key_lengths: expected shape"),
