@@ -54,7 +54,7 @@ FAULTS = (
     "= keys_.end - 1 - panel_",
     "= keys_.end - panel_",
   ),
-  ("a stale recall", "linear/attention.simd.cc", "(i == 0 || may_forget)", "i == 0"),
+  ("a stale recall", "linear/attention.simd.cc", "(i == 0 || may_forget)", "may_forget"),
   ("a gradient through a reset", "linear/selective.simd.cc", "Fill(d_state_, size_, T{0});", "{}"),
   (
     "a wrong checkpoint",
