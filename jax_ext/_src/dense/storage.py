@@ -72,7 +72,6 @@ def unpack(panels: jax.Array, scales: jax.Array | None, outputs: int, dtype: Any
 
 def operands(prepared: Any, panels: tuple[int, ...], count: int) -> dict[str, jax.Array]:
   """The panels and any scales, checked against the shape of the first and the number of panels."""
-  check_version(prepared)
   arrays = {"panels": checks.as_array("weights", prepared.panels_v1)}
   meaning = "one set of prepared weights; stacked ones need vmap or scan"
   checks.has_shape("weights", arrays["panels"], panels, meaning)

@@ -30,12 +30,7 @@ def timing(name: str, sequence: jax.Array, lengths: Any, resets: Any) -> Arrays:
   """Whichever of the last two are given, checked against a `(batch, time, ...)` array."""
   batch, steps = sequence.shape[:2]
   checks.countable(name, steps)
-  arrays = {}
-  if lengths is not None:
-    arrays["lengths"] = scan.checked_lengths("lengths", lengths, batch, steps)
-  if resets is not None:
-    arrays["resets"] = scan.checked_resets(resets, batch, steps)
-  return arrays
+  return scan.checked_timing("lengths", lengths, resets, batch, steps)
 
 
 def output_type(inputs: Iterable[jax.Array], everything: Iterable[jax.Array]) -> np.dtype:

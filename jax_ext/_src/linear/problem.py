@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.fused import operation
@@ -40,6 +41,11 @@ class Problem(operation.Problem):
 
   def steps(self, operands: Mapping[str, Any]) -> int:
     return operands[self.LIKE_Y].shape[1]
+
+  def leading_sizes(self, arrays: Mapping[str, Any], with_batch: bool = False) -> tuple[int, ...]:
+    """Of the axes that `vmap` adds, and perhaps the batch, broadcast over all the arrays."""
+    rank = arrays[self.LIKE_Y].ndim - len(self.AXES[self.LIKE_Y]) + with_batch
+    return jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
 
   def series(self, operands: Mapping[str, Any]) -> list[str]:
     """The operands that vary with time."""

@@ -274,10 +274,7 @@ class Layers(abc.ABC, Generic[State]):
       rearranged=rearranged,
     )
     named = run.RECURRENT.implementation(self.implementation)
-    if lengths is not None:
-      operands["lengths"] = scan.checked_lengths(called, lengths, batch, steps)
-    if resets is not None:
-      operands["resets"] = scan.checked_resets(resets, batch, steps)
+    operands |= scan.checked_timing(called, lengths, resets, batch, steps)
     drops = not checks.flag("deterministic", deterministic)
     rate = checks.dropout("dropout", self.dropout, key) if drops else 0.0
     key = checks.random_key("dropout_key", key) if rate else None

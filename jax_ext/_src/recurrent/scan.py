@@ -26,6 +26,18 @@ def checked_resets(resets: Any, batch: int, steps: int) -> jax.Array:
   return array
 
 
+def checked_timing(
+  called: str, lengths: Any, resets: Any, batch: int, steps: int
+) -> dict[str, jax.Array]:
+  """Whichever of the two are given, as operands. `called` is the caller's name for `lengths`."""
+  arrays = {}
+  if lengths is not None:
+    arrays["lengths"] = checked_lengths(called, lengths, batch, steps)
+  if resets is not None:
+    arrays["resets"] = checked_resets(resets, batch, steps)
+  return arrays
+
+
 def select_rows(rows: jax.Array, chosen: Any, other: Any = None) -> Any:
   """A pytree with `chosen` where the leading axes' `rows` is true, and elsewhere `other` or 0."""
 

@@ -61,10 +61,8 @@ def _stepwise(problem: Problem, operands: Arrays) -> Arrays:
 
 
 def _in_parallel(problem: Problem, operands: Arrays) -> Arrays:
-  (batch, steps), state = (
-    operands[problem.LIKE_Y].shape[:2],
-    reference.initial_state(problem, operands),
-  )
+  batch, steps = operands[problem.LIKE_Y].shape[:2]
+  state = reference.initial_state(problem, operands)
   wide = {name: operands[name].astype(problem.wide) for name in operands if name in problem.AXES}
   valid = jnp.ones((batch, steps), bool)
   if "lengths" in operands:
@@ -115,11 +113,6 @@ def _by_the_best_form(problem: Problem, compute: Callable[[Any], Arrays]) -> Arr
   return jax.lax.cond(finite, lambda: found, lambda: varying_like(mapped(_stepwise), found))
 
 
-def _mapped_sizes(problem: Problem, arrays: Arrays) -> tuple[int, ...]:
-  rank = arrays[problem.LIKE_Y].ndim - len(problem.AXES[problem.LIKE_Y])
-  return jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
-
-
 class Chunked(Backend):
   name = "chunked"
 
@@ -140,11 +133,11 @@ class Chunked(Backend):
     return (checkpoints + inside) * problem.reference_bytes(operands)
 
   def forward(self, problem: Problem, operands: Arrays, results: Shapes) -> Arrays:
-    sizes = _mapped_sizes(problem, operands)
+    sizes = problem.leading_sizes(operands)
     return _by_the_best_form(problem, lambda form: passes.over_examples(form, operands, sizes))
 
   def backward(self, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
-    sizes = _mapped_sizes(problem, arrays)
+    sizes = problem.leading_sizes(arrays)
     operands = {name: array for name, array in arrays.items() if name == primal_name(name)}
     varied = {
       primal_name(name): jnp.broadcast_to(operands[primal_name(name)], x.shape).astype(x.dtype)

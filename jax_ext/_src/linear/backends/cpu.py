@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks
@@ -54,8 +53,8 @@ class Cpu(CpuBackend):
     return 1
 
   def backward(self, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
-    rank = arrays[problem.LIKE_Y].ndim - len(problem.AXES[problem.LIKE_Y]) + 1
-    batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
+    batch = problem.leading_sizes(arrays, with_batch=True)
+    rank = len(batch)
     examples = 1 if checks.is_symbolic(size := math.prod(batch)) else max(size, 1)
     tasks = self.tasks(arrays, -(-_ENOUGH_TASKS // examples))
 
