@@ -3,7 +3,7 @@
 import concurrent.futures
 import math
 import multiprocessing
-import resource
+import pathlib
 import sys
 from collections.abc import Callable, Iterator
 
@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import jax_ext
 from benchmarks import report
 
+sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
+from peak_memory import peak_bytes  # noqa: E402
+
 
 def peak_mebibytes() -> float:
-  unit = 1 if sys.platform == "darwin" else 1024
-  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+  return peak_bytes() / 2**20
 
 
 def _rise(function: Callable[..., jax.Array], *shapes: tuple[int, ...]) -> float:
@@ -46,8 +48,9 @@ def delta_rule_overhead() -> float:
 
 
 def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
-  # A fork server starts small. A spawned child would inherit this process's peak.
-  with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+  # A fork server starts small. Except on Windows, a spawned child inherits this process's peak.
+  context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+  with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
     return pool.submit(function, *arguments).result()
 
 

@@ -2,8 +2,6 @@
 """Sets up, builds, tests and runs jax_ext. Every command first installs what it needs in .venv."""
 
 import argparse
-import concurrent.futures
-import os
 import pathlib
 import re
 import subprocess
@@ -15,11 +13,11 @@ if sys.version_info < (3, 11):  # noqa: UP036
 
 import distributions
 import environment
+import suites
 import tools
 from environment import PYTHON, ROOT, run
 
 NATIVE_TEST = "//tests/native:kernels_test"
-SUITES = sorted([*ROOT.glob("tests/*_test.py"), *ROOT.glob("tests/cuda/*_test.py")])
 # Configurations that have tests of their own.
 SPECIAL_TARGETS = {
   "--config=nvidia": "//tests/nvidia",
@@ -30,49 +28,45 @@ EXTRAS = {"--config=cuda": ["cuda"], "--config=nvidia": ["cuda", "test-cuda"]}
 
 
 def setup(extras: list[str]) -> None:
-  """Builds the plugin in the checkout, for .venv/bin/python. Takes extras, such as cuda."""
+  """Builds the plugin in the checkout, for the Python in .venv. Takes extras, such as cuda."""
+  _build_in_place(extras, *["rocm"] * ("rocm" in extras))
+
+
+def _build_in_place(extras: list[str], *targets: str) -> None:
   environment.prepare(*extras)
-  print("Building what is out of date in the plugin", flush=True)
-  plugins = ["cpu", *["cuda"] * (sys.platform == "linux"), *["rocm"] * ("rocm" in extras)]
-  run(PYTHON, "build/native.py", *plugins)
+  print("Compiling what is out of date", flush=True)
+  run(PYTHON, "build/native.py", "cpu", *["cuda"] * (sys.platform == "linux"), *targets)
   where = "import sysconfig; print(sysconfig.get_path('purelib'))"
   packages = subprocess.check_output([PYTHON, "-c", where], text=True).strip()
   (ROOT / packages / "jax_ext_checkout.pth").write_text(f"{ROOT}\n")
 
 
 def test(options: list[str]) -> None:
-  """Runs the test suites. Takes options for `bazel test`."""
-  _run_suites(SUITES, options)
+  """Runs the test suites. With options, such as --config=cpu, it runs them with `bazel test`."""
+  _run_suites(suites.FILES, options)
 
 
 def thorough(options: list[str]) -> None:
   """Runs every case of the suites of which `test` takes a seeded share."""
   sampling = re.compile(r"harness\.(sample|product|THOROUGH)")
-  suites = [path for path in SUITES if sampling.search(path.read_text())]
-  _run_suites(suites, options, JAX_EXT_TEST_THOROUGH="1")
+  files = [path for path in suites.FILES if sampling.search(path.read_text("utf-8"))]
+  _run_suites(files, options, JAX_EXT_TEST_THOROUGH="1")
 
 
-def _run_suites(suites: list[pathlib.Path], options: list[str], **variables: str) -> None:
-  environment.prepare("test", *(extra for option in options for extra in EXTRAS.get(option, ())))
-  if bazel := tools.find_bazel():
-    settings = [f"--test_env={name}={value}" for name, value in variables.items()]
-    special = [SPECIAL_TARGETS[option] for option in options if option in SPECIAL_TARGETS]
-    labels = (f"//{suite.parent.relative_to(ROOT)}:{suite.stem}" for suite in suites)
-    targets = special or [NATIVE_TEST, *labels]
-    run(*bazel, "test", *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
+def _run_suites(files: list[pathlib.Path], options: list[str], **variables: str) -> None:
+  if not options:  # Bazel could not use the objects that the demo has compiled.
+    _build_in_place(["test"], "test")
+    suites.run(files, variables)
     return
-  print("Bazel is not available for this machine: running the same suites with pytest.")
-  if options:
-    sys.exit(f"These options need Bazel: {' '.join(options)}")
-  setup([])
-  run(PYTHON, "build/native.py", "test")
-  run(ROOT / ".cache" / "kernels_test")
-  # A process for each suite, as under Bazel: they set JAX's options, and fill its caches.
-  runs = [(suite, variables) for suite in suites]
-  imitated = {"JAX_EXT_TEST_DEVICE": "cuda", "JAX_EXT_TEST_IMITATED": "1"}
-  runs.append((ROOT / "tests" / "nn_test.py", variables | imitated))
-  with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-    list(pool.map(lambda each: run(PYTHON, "-m", "pytest", "--quiet", each[0], **each[1]), runs))
+  environment.prepare("test", *(extra for option in options for extra in EXTRAS.get(option, ())))
+  if not (bazel := tools.find_bazel()):
+    sys.exit(f"These options need Bazel, which this machine cannot have: {' '.join(options)}")
+  settings = [f"--test_env={name}={value}" for name, value in variables.items()]
+  special = [SPECIAL_TARGETS[option] for option in options if option in SPECIAL_TARGETS]
+  labels = (f"//{file.parent.relative_to(ROOT).as_posix()}:{file.stem}" for file in files)
+  targets = special or [NATIVE_TEST, *labels]
+  skip = "--skip_incompatible_explicit_targets"
+  run(*bazel, "test", skip, *settings, *options, *targets, JAX_EXT_PYTHON=str(PYTHON))
 
 
 def wheel(options: list[str]) -> None:
@@ -103,8 +97,17 @@ def bench(options: list[str]) -> None:
   run(PYTHON, "-m", "benchmarks", *options, JAX_PLATFORMS="cpu")
 
 
+def docs(options: list[str]) -> None:
+  """Builds the manual into .cache/docs/html. Takes options for Sphinx. A warning is a failure."""
+  environment.prepare("docs", "flax", "equinox", "keras")
+  folders = "-d", ".cache/docs/doctrees", "docs", ".cache/docs/html"
+  # Sphinx reports a broken link only in the pages that it reads, so it reads them all.
+  strict = "--fail-on-warning", "--fresh-env"
+  run(PYTHON, "-m", "sphinx", *strict, *options, *folders, JAX_PLATFORMS="cpu")
+
+
 def main() -> None:
-  commands = {command.__name__: command for command in (demo, test, thorough, setup, wheel, bench)}
+  commands = {each.__name__: each for each in (demo, test, thorough, setup, wheel, docs, bench)}
   parser = argparse.ArgumentParser(
     description=__doc__,
     epilog="\n".join(f"{name:10}{command.__doc__}" for name, command in commands.items()),

@@ -3,12 +3,14 @@
 import os
 import pathlib
 import subprocess
+import sys
 import tomllib
 import venv
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 VENV = ROOT / os.environ.get("JAX_EXT_VENV", ".venv")
-PYTHON = VENV / "bin" / "python"
+IS_WINDOWS = sys.platform == "win32"
+PYTHON = VENV / ("Scripts/python.exe" if IS_WINDOWS else "bin/python")
 
 
 def run(*command: str | os.PathLike[str], **variables: str) -> None:
@@ -21,20 +23,20 @@ def run(*command: str | os.PathLike[str], **variables: str) -> None:
 def install(*requirements: str) -> None:
   """Installs whichever requirements this environment has not been given before."""
   record = VENV / "installed-requirements.txt"
-  if not (VENV / "bin" / "pip").exists():
+  if not PYTHON.with_stem("pip").exists():
     print(f"Creating {VENV}", flush=True)
-    venv.create(VENV, with_pip=True, symlinks=True)
-  installed = record.read_text().splitlines() if record.exists() else []
+    venv.create(VENV, with_pip=True, symlinks=not IS_WINDOWS)
+  installed = record.read_text("utf-8").splitlines() if record.exists() else []
   missing = [requirement for requirement in requirements if requirement not in installed]
   if missing:
     print("Installing", ", ".join(missing), flush=True)
     run(PYTHON, "-m", "pip", "install", "--quiet", *missing)
-    record.write_text("\n".join(installed + missing))
+    record.write_text("\n".join(installed + missing), "utf-8")
 
 
 def prepare(*extras: str) -> None:
   """Installs what building and running need, and the named extras of pyproject.toml."""
-  description = tomllib.loads((ROOT / "pyproject.toml").read_text())
+  description = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
   project = description["project"]
   if unknown := set(extras) - set(known := project["optional-dependencies"]):
     raise SystemExit(f"Expected extras among {', '.join(known)}, got {', '.join(unknown)}.")

@@ -1,19 +1,18 @@
-"""Compiles the plugins in place with the C++ compiler alone: python native.py [cpu] [cuda] [rocm].
+"""Compiles the plugins in place with the C++ compiler alone, as the BUILD files describe them.
 
-`test` builds the native tests, for whatever machine the compiler targets, as .cache/kernels_test.
-`imitation` builds tests/nvidia/_imitation, which needs NVIDIA's headers. The cuda plugin does not.
-The BUILD files say what to compile. It needs jaxlib's and pybind11's headers, and no network. CXX,
-CXXFLAGS and LDFLAGS are honoured.
+It needs jaxlib's and pybind11's headers, and no network. CXX, CXXFLAGS and LDFLAGS are honoured,
+and may name a compiler for another machine.
 """
 
+import argparse
 import concurrent.futures
 import functools
 import hashlib
 import importlib.util
 import os
 import pathlib
+import re
 import runpy
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -21,14 +20,18 @@ import types
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 # By path, because setup.py and Bazel run this file from other folders.
-BAZEL = types.SimpleNamespace(**runpy.run_path(str(ROOT / "build" / "bazel_files.py")))
+BAZEL, COMPILER = (
+  types.SimpleNamespace(**runpy.run_path(str(ROOT / "build" / name)))
+  for name in ("bazel_files.py", "compiler.py")
+)
 GPU_LIBRARIES = BAZEL.definitions("//jaxlib_ext:build_defs.bzl")["GPU_LIBRARIES"]
 LABELS = {name: f"//jaxlib_ext:_{name}.so" for name in ("cpu", *GPU_LIBRARIES)}
 LABELS["test"] = "//tests/native:kernels_test"
 LABELS["imitation"] = "//tests/nvidia:_imitation.so"
-COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 
 Job = tuple[pathlib.Path, list[str]]  # A source and its flags.
+
+find_compiler = functools.cache(COMPILER.find)
 
 
 def _package_folders(name: str) -> list[pathlib.Path]:
@@ -63,17 +66,10 @@ def vendor_link_flags(name: str) -> list[str]:
   return flags + [f"-l:{library}" for library in GPU_LIBRARIES[name]]
 
 
-def _conditions() -> list[str]:
-  """What `select` may ask about the machine that the compiler targets."""
-  machine = _run(*COMPILER, "-dumpmachine").partition("-")[0]
-  cpu = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-  system = "macos" if sys.platform == "darwin" else sys.platform
-  return [f"@platforms//cpu:{cpu}", f"@platforms//os:{system}"]
-
-
 def _describe(label: str) -> tuple[list[Job], list[str]]:
   """What to compile for a target and all that it depends on, and what to link it with."""
-  targets = functools.cache(functools.partial(BAZEL.targets, conditions=_conditions()))
+  conditions = [f"@platforms//cpu:{find_compiler().cpu}", f"@platforms//os:{find_compiler().system}"]
+  targets = functools.cache(functools.partial(BAZEL.targets, conditions=conditions))
   jobs: list[Job] = []
   link_flags: list[str] = []
 
@@ -104,51 +100,86 @@ def _is_fresh(target: pathlib.Path, inputs: list[pathlib.Path]) -> bool:
   return all(each.exists() and each.stat().st_mtime <= built for each in inputs)
 
 
-def _run(*command: str | pathlib.Path) -> str:
+def _run(*command: str | pathlib.Path) -> None:
+  if status := subprocess.call(command, cwd=ROOT):
+    sys.exit(status)
+
+
+def _object(job: Job, folder: pathlib.Path) -> tuple[pathlib.Path, list[str]]:
+  """The job's object file, and the command that makes it."""
+  compiler, source = find_compiler(), job[0].relative_to(ROOT).as_posix()
+  command = [*compiler.command, "-DNDEBUG", "-I."]
+  command += [f"-isystem{_headers(package)}" for package in ("pybind11", "jaxlib")]
+  command += [*job[1], *compiler.compile_flags, "-c", source]
+  digest = hashlib.sha256(repr(command).encode()).hexdigest()[:12]
+  return folder / f"{job[0].stem}.{digest}.o", command
+
+
+def _is_compiled(target: pathlib.Path) -> bool:
+  if not (record := target.with_suffix(".d")).exists():
+    return False
+  # A rule of a makefile: blanks part its names, except after a backslash.
+  names = re.findall(r"(?:\\ |\S)+", os.fsdecode(record.read_bytes()))[1:]
+  return _is_fresh(target, [ROOT / name.replace("\\ ", " ") for name in names if name != "\\"])
+
+
+def _compile(target: pathlib.Path, command: list[str]) -> str:
+  _run(*command, "-MMD", "-MT", "object", "-MF", target.with_suffix(".d"), "-o", target)
+  variants = [each.partition("=")[2] for each in command if each.startswith("-DJAX_EXT_ISA=")]
+  return " for ".join([command[-1], *variants])
+
+
+def build(outputs: dict[str, pathlib.Path], folder: pathlib.Path) -> None:
+  """Builds each named target into its file. It reuses the objects in `folder` that are current."""
+  folder.mkdir(parents=True, exist_ok=True)
+  described = {name: _describe(LABELS[name]) for name in outputs}
+  objects = {
+    name: dict(_object(job, folder) for job in jobs) for name, (jobs, _) in described.items()
+  }
+  stale = {o: c for each in objects.values() for o, c in each.items() if not _is_compiled(o)}
+  pool = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
   try:
-    return subprocess.check_output(command, cwd=ROOT, text=True)
-  except subprocess.CalledProcessError as error:
-    sys.exit(error.returncode)
-  except FileNotFoundError:
-    sys.exit(f"Building the plugin needs a C++17 compiler. {command[0]} is missing: set CXX.")
+    # The kernels take longest, so they start first.
+    order = sorted(stale, key=lambda each: ".simd." not in each.name)
+    futures = [pool.submit(_compile, each, stale[each]) for each in order]
+    for done, future in enumerate(concurrent.futures.as_completed(futures), 1):
+      print(f"[{done}/{len(futures)}] Compiled {future.result()}", flush=True)
+  finally:
+    pool.shutdown(cancel_futures=True)  # Stop at the first error.
+  for name, target in outputs.items():
+    target.parent.mkdir(parents=True, exist_ok=True)
+    flags = [*described[name][1], *find_compiler().link_flags(for_python=name != "test")]
+    _run(*find_compiler().command, *objects[name], *flags, "-o", target)
 
 
-def _compile(job: Job, folder: pathlib.Path) -> pathlib.Path:
-  includes = _headers("pybind11"), _headers("jaxlib"), sysconfig.get_paths()["include"]
-  command = [*COMPILER, "-fPIC", "-DNDEBUG", "-I.", *(f"-isystem{each}" for each in includes)]
-  command += [*job[1], *shlex.split(os.environ.get("CXXFLAGS", ""))]
-  command += ["-c", str(job[0].relative_to(ROOT))]
-  target = folder / f"{job[0].stem}.{hashlib.sha256(repr(command).encode()).hexdigest()[:12]}.o"
-  record = target.with_suffix(".d")
-  inputs = record.read_text().replace("\\\n", "").split()[1:] if record.exists() else None
-  if inputs is None or not _is_fresh(target, [ROOT / each for each in inputs]):
-    _run(*command, "-MMD", "-MT", "object", "-MF", record, "-o", target)
-  return target
+def _usual_place(name: str) -> pathlib.Path:
+  if name == "test":
+    return ROOT / ".cache" / ("kernels_test" + ".exe" * (find_compiler().system == "windows"))
+  package, _ = BAZEL.split(LABELS[name])
+  return ROOT / package / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
-def build(name: str, target: pathlib.Path, folder: pathlib.Path) -> None:
-  """Builds one plugin into `target`. It reuses the objects in `folder` that are up to date."""
-  jobs, link_flags = _describe(LABELS[name])
-  for each in (folder, target.parent):
-    each.mkdir(parents=True, exist_ok=True)
-  with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-    objects = list(pool.map(lambda job: _compile(job, folder), jobs))
-  link_flags += shlex.split(os.environ.get("LDFLAGS", ""))
-  _run(*COMPILER, "-pthread", *objects, *link_flags, "-o", target)
-
-
-def main(names: list[str]) -> None:
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument(
+    "names",
+    nargs="*",
+    help="cpu (the default), cuda or rocm; test, the native tests, as .cache/kernels_test; "
+    "imitation, for tests/nvidia, which needs NVIDIA's headers",
+  )
+  parser.add_argument("--output", type=pathlib.Path, help="the file to make, for one name")
+  arguments = parser.parse_args()
+  names = arguments.names or ["cpu"]
   if unknown := set(names) - LABELS.keys():
     sys.exit(f"Expected any of {', '.join(LABELS)}, got {', '.join(unknown)}.")
-  for name in names or ["cpu"]:
-    package, _ = BAZEL.split(LABELS[name])
-    target = ROOT / package / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
-    build(
-      name,
-      ROOT / ".cache" / "kernels_test" if name == "test" else target,
-      ROOT / ".cache" / "native",
-    )
+  if arguments.output and len(names) > 1:
+    sys.exit(f"Expected one name with --output, got {', '.join(names)}.")
+  try:
+    outputs = {name: (arguments.output or _usual_place(name)).resolve() for name in names}
+    build(outputs, ROOT / ".cache" / "native")
+  except COMPILER.Unusable as error:
+    sys.exit(f"The plugin cannot be built: {error}")
 
 
 if __name__ == "__main__":
-  main(sys.argv[1:])
+  main()

@@ -14,7 +14,7 @@ Label = tuple[str, str]
 
 
 def imported_files(path: pathlib.Path) -> Iterator[pathlib.Path]:
-  for node in ast.walk(ast.parse(path.read_text())):
+  for node in ast.walk(ast.parse(path.read_text("utf-8"))):
     if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("jax_ext"):
       for name in node.names:
         module = ROOT.joinpath(*f"{node.module}.{name.name}".split("."))

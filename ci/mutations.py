@@ -113,7 +113,7 @@ def main(names: list[str]) -> None:
         continue
       print(name, flush=True)
       path = copy / "jaxlib_ext/cpu" / file
-      source = path.read_text()
+      source = path.read_text("utf-8")
       if source.count(right) != 1:
         sys.exit(f"{file}: expected {right!r} once, found it {source.count(right)} times")
       path.write_text(source.replace(right, wrong))

@@ -4,9 +4,7 @@ import argparse
 import concurrent.futures
 import multiprocessing
 import pydoc_data.topics
-import resource
 import statistics
-import sys
 import time
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tqdm
+from peak_memory import peak_bytes
 
 from jax_ext import nn
 
@@ -35,11 +34,6 @@ class Result(NamedTuple):
   last_loss: float
   step_seconds: float
   memory_bytes: int
-
-
-def peak_memory() -> int:
-  unit = 1 if sys.platform == "darwin" else 1024
-  return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def adam(weights: Any, moments: Any, gradients: Any, count: int, rate: float) -> tuple[Any, Any]:
@@ -71,7 +65,7 @@ def train(kind: str, library: str, steps: int) -> Result:
   weights = model.init(jax.random.key(0))
   moments = (jax.tree.map(jnp.zeros_like, weights),) * 2
   compiled = step.lower(weights, moments, 1, batch()).compile()
-  memory_before, losses, seconds = peak_memory(), [], []
+  memory_before, losses, seconds = peak_bytes(), [], []
   with tqdm.trange(1, steps + 1, desc=f"{kind}, {library}", mininterval=0.5) as progress:
     for count in progress:
       tokens, start = batch(), time.perf_counter()
@@ -80,7 +74,7 @@ def train(kind: str, library: str, steps: int) -> Result:
       losses.append(float(loss))
       progress.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
   last_loss = statistics.mean(losses[-max(1, steps // 10) :])
-  return Result(losses[0], last_loss, statistics.median(seconds), peak_memory() - memory_before)
+  return Result(losses[0], last_loss, statistics.median(seconds), peak_bytes() - memory_before)
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ COPTS = [
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fvisibility=hidden",
-    "-pthread",
     "-Wall",
 ]
 

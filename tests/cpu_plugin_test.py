@@ -42,6 +42,19 @@ class LoadingTest(harness.TestCase):
     self.assertRegex(run.stderr, "UserWarning: .*plugin did not load.*build/build.py setup")
     self.assertRegex(run.stderr, "Refused: implementation='cpu' cannot serve.*did not load")
 
+  def test_an_install_with_no_compiler_says_once_what_was_missing(self):
+    folder = self.create_tempdir()
+    folder.create_file("not_built.txt", "there is no c++. Install one.")
+    run = harness.run_python(
+      f"import jaxlib_ext, warnings\njaxlib_ext.__path__.append({folder.full_path!r})\n"
+      + WITHOUT_PLUGIN
+      + "for n in (1, 2, 3):\n"
+      + "  with warnings.catch_warnings():  # It makes Python forget what it has shown.\n"
+      + "    jax.grad(lambda x: nn.dot_product_attention(x, x, x).sum())(x[:n])"
+    )
+    self.assertEqual((run.returncode, run.stderr.count("UserWarning")), (0, 1), run.stderr)
+    self.assertRegex(run.stderr, r"plain JAX.*there is no c\+\+\. Install one\..*--force-reinstall")
+
   def test_a_plugin_for_another_release_says_what_to_install(self):
     self.assertIs(plugin._load("cpu"), _cpu)
     for built, advice in (((0, 99), "newer jax and jaxlib"), ((-1, 0), "newer jax_ext")):
@@ -80,6 +93,7 @@ class LoadingTest(harness.TestCase):
     signatures = [signature() for _ in harness.variants("cpu")]
     self.assertLen(set(signatures), len(signatures))
 
+  @absltest.skipUnless(sys.platform == "linux", "it reads the symbols of an ELF file")
   def test_wide_instructions_stay_in_their_own_namespaces(self):
     """An inline function shared with the baseline could crash an older processor."""
     if "avx2" not in _cpu.supported_instruction_sets():

@@ -56,7 +56,7 @@ RESULTS = {
 def released():
   """The lines under each heading."""
   sections = {}
-  for line in (harness.ROOT / "tests/released_signatures.txt").read_text().splitlines():
+  for line in (harness.ROOT / "tests/released_signatures.txt").read_text("utf-8").splitlines():
     if line.startswith("["):
       lines = []
       sections |= dict.fromkeys(line.strip("[]").split(", "), lines)

@@ -15,6 +15,7 @@ import jax
 import jax.extend.backend
 import jaxlib
 
+import jaxlib_ext
 from jax_ext.version import __version__
 
 INSTRUCTION_SET_VARIABLE = "JAX_EXT_CPU_ISA"
@@ -28,7 +29,7 @@ _HOW_TO_BUILD = {
 
 def _jaxlib_ffi_version() -> tuple[int, ...] | None:
   with contextlib.suppress(OSError):
-    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))) or None
   return None
 
@@ -91,10 +92,23 @@ def _why_no_cudnn(module: ModuleType) -> str | None:
   return None
 
 
+def _why_not_built() -> str | None:
+  """Passes on the note that setup.py leaves in place of the plugins if it has no compiler."""
+  for folder in jaxlib_ext.__path__:
+    if (note := pathlib.Path(folder, "not_built.txt")).exists():
+      return (
+        f"it was installed without its kernels, because {note.read_text('utf-8')} Then install "
+        "jax_ext again, with pip's --force-reinstall --no-deps --no-cache-dir."
+      )
+  return None
+
+
 def why_missing(platform: str, target: str | None = None) -> str | None:
   """Why a platform's plugin cannot run `target` and what to do about it, or None if it can."""
   advice = _HOW_TO_BUILD[platform]
   if (module := modules.get(platform)) is None:
+    if platform != "rocm" and (reason := _why_not_built()):
+      return reason
     return f"the jaxlib_ext {platform} plugin did not load ({_loaded[platform]}). {advice}"
   if target is not None and target not in module.targets():
     return f"the plugin at {module.__file__} is too old to have {target}. {advice}"

@@ -20,6 +20,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import jax_ext
+from jax_ext._src.fused import selection
 from jaxlib_ext import _cpu
 from tests import DEVICE, IMITATED, THOROUGH
 from tests.support import fmha_imitation
@@ -146,6 +147,10 @@ def backends(function, *arguments, platform=None):
 
 
 class TestCase(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    selection.warn_once.cache_clear()
+
   def assert_close(self, actual, expected, tolerance=1e-5, label="", floor=1):
     """Compares pytrees of one shape. The bound is relative to each array's size, or to `floor`.
 
@@ -175,7 +180,7 @@ class TestCase(parameterized.TestCase):
       self.assertEqual((result.failed, result.attempted > 0), (0, True), name)
 
   def assert_page_runs(self, path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / path).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / path).read_text("utf-8"), re.DOTALL)
     self.assertNotEmpty(blocks)
     exec(compile("\n".join(blocks), path, "exec"), {})
 

@@ -1,5 +1,6 @@
 """The one choice of a back end, for tracing, lowering and `explain` alike."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,12 @@ def _refusals(backend: Backend, request: Request, named: bool) -> Iterator[Refus
       yield Refusal(f"{refusal.reason}, so it runs only when named")
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+  """Python's own record of what it has shown is lost whenever a library changes the filters."""
+  warnings.warn(message, stacklevel=3)
+
+
 def select(backends: Sequence[Backend], named: str | None, request: Request) -> Choice:
   """The named back end, or else the first that has nothing against the request."""
   if request.forward_mode and any(each.name == named and each.is_opaque for each in backends):
@@ -67,5 +74,5 @@ def select(backends: Sequence[Backend], named: str | None, request: Request) -> 
     declined[backend.name] = refusal.reason
   instead = repr(chosen.name) if chosen and chosen.is_opaque else "plain JAX"
   for reason in missing:
-    warnings.warn(f"jax_ext is running {instead}, which is slower: {reason}", stacklevel=2)
+    warn_once(f"jax_ext is running {instead}, which is slower: {reason}")
   return Choice(chosen, declined)

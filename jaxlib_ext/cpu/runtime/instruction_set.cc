@@ -3,6 +3,10 @@
 #include <atomic>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace jax_ext {
 namespace {
 
@@ -15,17 +19,40 @@ struct InstructionSet {
   bool pair_products = false;
 };
 
+#if defined(__x86_64__)
+// Asked directly, because `__builtin_cpu_supports` needs a library that clang lacks on Windows.
+struct Leaf {
+  explicit Leaf(unsigned leaf, unsigned subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // They stay 0 if the processor has no such leaf.
+};
+
+bool HasAll(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Which registers the system saves when it switches threads.
+unsigned SavedRegisters() {
+  if (!HasAll(Leaf(1).ecx, bit_OSXSAVE)) return 0;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+#endif
+
 std::vector<InstructionSet> Detect() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C too.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  constexpr unsigned kYmm = 0x06, kZmm = 0xe6, kBfloat16 = 1 << 5;
+  const Leaf extended(7);
+  if (HasAll(SavedRegisters(), kYmm) && HasAll(Leaf(1).ecx, bit_AVX | bit_FMA | bit_F16C) &&
+      HasAll(extended.ebx, bit_AVX2)) {
+    if (HasAll(SavedRegisters(), kZmm) &&
+        HasAll(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
       sets.push_back({"avx512", Build::avx512});
-      if (__builtin_cpu_supports("avx512bf16")) {
+      if (extended.eax >= 1 && HasAll(Leaf(7, 1).eax, kBfloat16)) {
         // It has been measured to gain on AMD's processors alone.
-        sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),
+        sets.insert(Leaf(0).ebx == signature_AMD_ebx ? sets.begin() : sets.end(),
                     {"avx512_bf16", Build::avx512, true});
       }
     }

@@ -12,7 +12,12 @@
 #endif
 
 // AddressSanitizer sees a block as one array, unless it is told of the gaps between ours.
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define JAX_EXT_CLANG_ASAN
+#endif
+#endif
+#if defined(__SANITIZE_ADDRESS__) || defined(JAX_EXT_CLANG_ASAN)
 #include <sanitizer/asan_interface.h>
 #define JAX_EXT_GAP_BYTES 64
 #else
