@@ -12,6 +12,10 @@ class DocsTest(harness.TestCase):
   def test_page(self, name):
     self.assert_page_runs(f"docs/{name}.md")
 
+  @parameterized.parameters("long-sequences", "policy", "serving")
+  def test_guide(self, name):
+    self.assert_page_runs(f"docs/guides/{name}.md")
+
 
 if __name__ == "__main__":
   absltest.main()

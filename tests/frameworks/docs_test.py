@@ -1,4 +1,4 @@
-"""The code on the manual's page about frameworks runs."""
+"""The code on the manual's pages about frameworks runs."""
 
 from absl.testing import absltest
 
@@ -8,6 +8,9 @@ from tests.support import harness
 class DocsTest(harness.TestCase):
   def test_page(self):
     self.assert_page_runs("docs/frameworks.md")
+
+  def test_guide(self):
+    self.assert_page_runs("docs/guides/speed-up.md")
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def _reach(library: str) -> None:
 
 
 class Patch:
-  """In force from when it is made until `undo`, or the end of its `with` block.
+  """In force from when it is made until :meth:`undo`, or the end of its ``with`` block.
 
   Attributes:
     routed: how many calls went to ours, by the name of the function or layer.
@@ -149,9 +149,9 @@ def patch() -> Patch:
   Modules that imported JAX's own functions by name before the patch keep them.
 
   Returns:
-    The patch, which lasts until its ``undo()``, or to the end of a ``with`` block, and warns if it
-    routed nothing. Its ``routed`` and ``passed_over`` count calls as they are traced, and it
-    prints them with the reasons.
+    A :class:`.Patch`, which lasts until its ``undo()``, or to the end of a ``with`` block, and
+    warns if it routed nothing. Its ``routed`` and ``passed_over`` count calls as they are traced,
+    and it prints them with the reasons.
 
   Examples:
     >>> x = jnp.ones((3, 1, 1))

@@ -33,10 +33,19 @@ _RECURRENT_ADVICE = {
 
 @dataclasses.dataclass(frozen=True)
 class Advice:
+  """Code that has a faster or more accurate form, in a :class:`.Report`.
+
+  Attributes:
+    source: the file and line.
+    found: what it computes there.
+    use: what to call instead.
+    bytes: for attention, the size of its T × S array; otherwise None.
+  """
+
   source: str
   found: str
   use: str
-  bytes: int | None = None  # Of the T×S array, for attention.
+  bytes: int | None = None
 
 
 def _made_by(value: Any, primitive: str) -> Node | None:

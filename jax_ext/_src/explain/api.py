@@ -48,8 +48,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
       capability, as in ``"cuda:8.0"``. The default is ``JAX_EXT_TARGET``, or else JAX's.
 
   Returns:
-    A report that prints as tables. It has ``calls``, ``primitives``, ``primitives_by_source`` and
-    ``advice``.
+    A :class:`.Report`, which prints as tables. It has ``calls``, ``primitives``,
+    ``primitives_by_source`` and ``advice``.
 
   Examples:
     >>> x = jax.ShapeDtypeStruct((1, 16384, 8, 64), jnp.float32)

@@ -10,17 +10,33 @@ from jax_ext._src.explain.advice import Advice
 
 @dataclasses.dataclass(frozen=True)
 class FusedCall:
+  """One pass of a fused operation, in a :class:`Report`.
+
+  Attributes:
+    operation: its name.
+    stage: ``"forward"``, ``"backward"`` or ``"tangent"``.
+    name_stack: the scopes around it, as JAX names them.
+    source: the file and line that made the call.
+    shapes: each operand's type and shape, by name.
+    backend: the implementation that it gets.
+    declined: why each faster back end did, by name.
+    flops: for one run, before any saving that depends on the arrays' values.
+    scratch_bytes: an estimate of its working memory.
+    saved_bytes: what it keeps for the backward pass.
+    repeats: how often the scans around it run it.
+  """
+
   operation: str
-  stage: str  # "forward", "backward" or "tangent".
+  stage: str
   name_stack: str
   source: str
   shapes: dict[str, str]
   backend: str
-  declined: dict[str, str]  # Why each faster back end did.
-  flops: float  # For one run, before any saving that depends on the arrays' values.
-  scratch_bytes: int  # An estimate.
-  saved_bytes: int  # Kept for the backward pass.
-  repeats: int  # How often the scans around it run it.
+  declined: dict[str, str]
+  flops: float
+  scratch_bytes: int
+  saved_bytes: int
+  repeats: int
 
 
 def _amount(value: float, unit: str, base: int, prefixes: Sequence[str]) -> str:
@@ -45,6 +61,16 @@ def _counts(counter: collections.Counter[str], most: int) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
+  """What :func:`jax_ext.explain` found. It prints as tables.
+
+  Attributes:
+    platform: the one that the function was traced for.
+    calls: a list of :class:`FusedCall`.
+    primitives: a ``Counter`` of the primitives that would run.
+    primitives_by_source: such a ``Counter`` for each line of source.
+    advice: a list of :class:`.Advice`.
+  """
+
   platform: str
   calls: list[FusedCall]
   primitives: collections.Counter[str]

@@ -54,7 +54,7 @@ def lstm(
     x: ``(B, T, input_size)``.
     h_0: ``(L * D, B, P)``, or None for zeros.
     c_0: ``(L * D, B, H)``, or None for zeros.
-    weights: flat, as ``init_lstm_weight`` and ``pack_lstm_weights`` make them, or a dict as
+    weights: flat, as :func:`init_lstm_weight` and :func:`pack_lstm_weights` make them, or a dict as
       :meth:`LSTM.unpack` gives.
     seq_lengths: ``(B,)`` integers, or None for T. Past its length a sequence's input may hold
       anything, and its output is 0. NumPy values and lists must lie in ``0..T``, and JAX arrays are
