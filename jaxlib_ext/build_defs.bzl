@@ -13,6 +13,9 @@ COPTS = [
     "-Wall",
 ]
 
+# For code that runs on import. At -O3, pybind11 takes as long to compile as the largest kernel.
+BINDING_COPTS = COPTS + ["-O1"]
+
 # Each has a header of its name in cpu/simd, and is listed in cpu/runtime/instruction_set.h.
 INSTRUCTION_SETS = {
     "baseline": {"cpu": None, "copts": []},

@@ -37,7 +37,7 @@ py::bytes PackRnnDescriptor(const std::string& cell, const std::string& dtype, i
 
 }  // namespace
 
-PYBIND11_MODULE(_cpu, module) {
+PYBIND11_MODULE(_cpu, module, py::mod_gil_not_used()) {
   module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("targets", Capsules);
   module.def("supported_instruction_sets", SupportedInstructionSets);

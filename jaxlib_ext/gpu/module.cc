@@ -21,6 +21,8 @@ struct OnGpu {
 
 }  // namespace
 
-PYBIND11_MODULE(JAX_EXT_MODULE, module) { DefineModule<OnGpu>(module); }
+PYBIND11_MODULE(JAX_EXT_MODULE, module, pybind11::mod_gil_not_used()) {
+  DefineModule<OnGpu>(module);
+}
 
 }  // namespace jax_ext::gpu

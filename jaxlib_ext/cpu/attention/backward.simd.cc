@@ -10,15 +10,140 @@
 namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
+// The work on a tile between its products. It is kept out of line, so that it is compiled once for
+// each type and not once for each kind of product.
+template <class T>
+class TileGradients {
+ public:
+  static constexpr int kWidth = kPanelRows<T>;
+
+  TileGradients(Arena& arena, const AttentionProblem& p)
+      : weights(arena.Take<T>(kKeyTile, kWidth)),
+        d_logits(arena.Take<T>(kKeyTile, kWidth)),
+        cap_slopes(arena.Take<T>(kKeyTile, kWidth)),
+        p_(p) {}
+
+  JAX_EXT_OUT_OF_LINE void ReadRows(const PairRows<T>& rows) {
+    rows_ = &rows;
+    dropout_.Assign(p_, panel());
+    ReadPerRow(p_.row_max, max_);
+    ReadPerRow(p_.row_sum, row_sum);
+    ReadPerRow(p_.d_log_sum_exp, offset_);
+  }
+
+  // Without a sink a row's gradients would sum to 0, were its mean not rounded.
+  JAX_EXT_OUT_OF_LINE void CancelResiduals() {
+    T sinks[kWidth], residuals[kWidth] = {};
+    const Slice slice = p_.row_residuals.Select(p_.batch, panel().example);
+    for (int row = 0; row < panel().rows; ++row) {
+      residuals[row] = slice.Element<T>(panel().head[row], panel().position[row]);
+    }
+    if (p_.sinks) panel().ReadPerHead(p_, p_.sinks, T(1 / p_.gain), sinks);
+    panel().EachVector([&](int64_t lane) {
+      Vector<T> excess = Load(residuals + lane);
+      if (p_.sinks) {
+        const Vector<T> weight = RelativeWeight<T>(p_)(Load(sinks + lane), Load(max_ + lane));
+        excess -= weight / Load(row_sum + lane) * Load(mean_d_weight + lane);
+      }
+      Store(offset_ + lane, Load(offset_ + lane) - excess);
+    });
+  }
+
+  JAX_EXT_OUT_OF_LINE void Weigh(const Tile<T>& tile) {
+    const Range keys = tile.keys();
+    const T boost = 1 / (1 - p_.dropout_rate);
+    if (p_.dropout_seeds) dropout_.Apply(panel(), keys, d_logits, boost);
+    DifferentiateSoftmax(keys.size());
+    if (p_.dropout_seeds) dropout_.Apply(panel(), keys, weights, boost);
+  }
+
+  // Gives the terms of the logits their gradients, and leaves that of the scores.
+  JAX_EXT_OUT_OF_LINE void DifferentiateTerms(const Tile<T>& tile) {
+    const Range keys = tile.keys();
+    if (p_.d.bias) AddToBias(keys);
+    if (p_.d.row_slopes) AddToSlopes(tile);
+    if (p_.d.relative_bias)
+      RelativeBias<T>(p_, panel(), keys).Gather(d_logits, gradients().relative_bias);
+    if (p_.soft_cap > 0) DifferentiateCap(keys.size());
+  }
+
+  T *weights, *d_logits, *cap_slopes;  // [key][lane]
+  T row_sum[kWidth], mean_d_weight[kWidth];
+
+ private:
+  const Panel<T>& panel() const { return rows_->panel; }
+  const AttentionGradients& gradients() const { return rows_->pair->gradients; }
+
+  void ReadPerRow(const Tensor& tensor, T* values) const {
+    Fill(values, kWidth, T{0});
+    if (!tensor) return;
+    const Slice slice = tensor.Select(p_.batch, panel().example);
+    for (int row = 0; row < panel().rows; ++row) {
+      values[row] = slice.Element<T>(panel().position[row], panel().head[row]);
+    }
+  }
+
+  // Turns logits into weights, and the weights' gradients into the logits'.
+  void DifferentiateSoftmax(int64_t keys) const {
+    const RelativeWeight<T> weight_of(p_);
+    T *weights = this->weights, *d_logits = this->d_logits;
+    panel().EachVector([&](int64_t lane) {
+      const Vector<T> max = Load(max_ + lane), normaliser = 1 / Load(row_sum + lane);
+      const Vector<T> mean = Load(mean_d_weight + lane), offset = Load(offset_ + lane);
+      for (int64_t i = lane; i < keys * kWidth; i += kWidth) {
+        const Vector<T> logit = Load(weights + i), weight = weight_of(logit, max) * normaliser;
+        const auto excluded = logit == -kInfinity<T>;
+        Store(weights + i, excluded ? Vector<T>{} : weight);
+        Store(d_logits + i, excluded ? Vector<T>{} : weight * (Load(d_logits + i) - mean + offset));
+      }
+    });
+  }
+
+  void DifferentiateCap(int64_t keys) const {
+    panel().EachVector([&](int64_t lane) {
+      for (int64_t i = lane; i < keys * kWidth; i += kWidth) {
+        const Vector<T> d_logit = Load(d_logits + i);  // An excluded key's slope may be NaN.
+        Store(d_logits + i, d_logit == 0 ? d_logit : d_logit * Load(cap_slopes + i));
+      }
+    });
+  }
+
+  void AddToBias(Range keys) const {
+    char* starts[kWidth];
+    const StoredRows rows =
+        panel().PairRows(gradients().bias.Select(p_.batch, panel().example), keys, starts);
+    if (rows.width > 1) return Pack<T>::TransposedBack({d_logits, kWidth}, rows, Update::kAdd);
+    T sums[kWidth];
+    panel().EachVector([&](int64_t lane) {
+      Vector<T> sum = {};
+      for (int64_t i = lane; i < keys.size() * kWidth; i += kWidth) sum += Load(d_logits + i);
+      Store(sums + lane, sum);
+    });
+    Pack<T>::TransposedBack({sums, kWidth}, rows, Update::kAdd);
+  }
+
+  void AddToSlopes(const Tile<T>& tile) const {
+    T sums[kWidth] = {};
+    tile.EachDistance([&](int64_t lane, int64_t at, Vector<T> distance) {
+      Store(sums + lane, MultiplyAdd(Load(d_logits + at), -distance, Load(sums + lane)));
+    });
+    char* starts[kWidth];
+    Pack<T>::TransposedBack({sums, kWidth},
+                            panel().QueryRows(p_, gradients().row_slopes, 1, starts), Update::kAdd);
+  }
+
+  const AttentionProblem& p_;
+  const PairRows<T>* rows_ = nullptr;
+  Dropout<T> dropout_;
+  T max_[kWidth];
+  T offset_[kWidth];  // What each logit's gradient gets besides, over its weight.
+};
+
 template <class T, class Products>
 class Pair {
  public:
   Pair(Arena& arena, const PairShape& shape)
-      : p_(shape.problem),
-        products_(arena, shape),
-        weights_(arena.Take<T>(kKeyTile, kWidth)),
-        d_logits_(arena.Take<T>(kKeyTile, kWidth)),
-        cap_slopes_(arena.Take<T>(kKeyTile, kWidth)) {}
+      : p_(shape.problem), products_(arena, shape), tiles_(arena, p_) {}
 
   void Run(const ChunkPair& pair) {
     products_.pair = &pair;
@@ -27,9 +152,9 @@ class Pair {
     EachPanel<T>((pair.end_query - pair.first_query) * p_.group, [&](int64_t first, int64_t count) {
       products_.panel.Assign(p_, pair.example, first_row + first, count);
       products_.started = false;
-      EachTile(panel().seen_by_any.Within({pair.first_key, pair.end_key}), kKeyTile,
+      EachTile(products_.panel.seen_by_any.Within({pair.first_key, pair.end_key}), kKeyTile,
                [&](Range range) {
-                 const Tile<T> tile(p_, panel(), range);
+                 const Tile<T> tile(p_, products_.panel, range);
                  if (tile.keys().empty()) return;
                  if (!products_.started) StartPanel();
                  Differentiate(tile);
@@ -41,121 +166,27 @@ class Pair {
   }
 
  private:
-  static constexpr int kWidth = kPanelRows<T>;
-
-  const Panel<T>& panel() const { return products_.panel; }
-  const AttentionGradients& gradients() const { return products_.pair->gradients; }
-
-  void ReadPerRow(const Tensor& tensor, T* values) const {
-    Fill(values, kWidth, T{0});
-    if (!tensor) return;
-    const Slice slice = tensor.Select(p_.batch, panel().example);
-    for (int row = 0; row < panel().rows; ++row) {
-      values[row] = slice.Element<T>(panel().position[row], panel().head[row]);
-    }
-  }
-
   void StartPanel() {
-    dropout_.Assign(p_, panel());
-    ReadPerRow(p_.row_max, max_);
-    ReadPerRow(p_.row_sum, sum_);
-    ReadPerRow(p_.d_log_sum_exp, offset_);
-    products_.StartPanel(sum_, mean_d_weight_);
-    if (p_.row_residuals) CancelResiduals();
-  }
-
-  // Without a sink a row's gradients would sum to 0, were its mean not rounded.
-  void CancelResiduals() {
-    T sinks[kWidth], residuals[kWidth] = {};
-    const Slice slice = p_.row_residuals.Select(p_.batch, panel().example);
-    for (int row = 0; row < panel().rows; ++row) {
-      residuals[row] = slice.Element<T>(panel().head[row], panel().position[row]);
-    }
-    if (p_.sinks) panel().ReadPerHead(p_, p_.sinks, T(1 / p_.gain), sinks);
-    panel().EachVector([&](int64_t lane) {
-      Vector<T> excess = Load(residuals + lane);
-      if (p_.sinks) {
-        const Vector<T> weight = RelativeWeight<T>(p_)(Load(sinks + lane), Load(max_ + lane));
-        excess -= weight / Load(sum_ + lane) * Load(mean_d_weight_ + lane);
-      }
-      Store(offset_ + lane, Load(offset_ + lane) - excess);
-    });
-  }
-
-  // Turns logits into weights, and the weights' gradients into the logits'.
-  void DifferentiateSoftmax(int64_t keys) const {
-    const RelativeWeight<T> weight_of(p_);
-    T *weights = weights_, *d_logits = d_logits_;
-    panel().EachVector([&](int64_t lane) {
-      const Vector<T> max = Load(max_ + lane), normaliser = 1 / Load(sum_ + lane);
-      const Vector<T> mean = Load(mean_d_weight_ + lane), offset = Load(offset_ + lane);
-      for (int64_t i = lane; i < keys * kWidth; i += kWidth) {
-        const Vector<T> logit = Load(weights + i), weight = weight_of(logit, max) * normaliser;
-        const auto excluded = logit == -kInfinity<T>;
-        Store(weights + i, excluded ? Vector<T>{} : weight);
-        Store(d_logits + i, excluded ? Vector<T>{} : weight * (Load(d_logits + i) - mean + offset));
-      }
-    });
+    tiles_.ReadRows(products_);
+    products_.StartPanel(tiles_.row_sum, tiles_.mean_d_weight);
+    if (p_.row_residuals) tiles_.CancelResiduals();
   }
 
   void Differentiate(const Tile<T>& tile) {
     const Range keys = tile.keys();
-    products_.Score(keys, weights_);
-    tile.Finish(weights_, d_logits_, cap_slopes_);
-    products_.ScoreValues(keys, d_logits_);
-    const T boost = 1 / (1 - p_.dropout_rate);
-    if (p_.dropout_seeds) dropout_.Apply(panel(), keys, d_logits_, boost);
-    DifferentiateSoftmax(keys.size());
-    if (p_.dropout_seeds) dropout_.Apply(panel(), keys, weights_, boost);
-    if (p_.d.value) products_.AddToValues(keys, weights_);
-    if (p_.d.bias) AddToBias(keys);
-    if (p_.d.row_slopes) AddToSlopes(tile);
-    if (p_.d.relative_bias)
-      RelativeBias<T>(p_, panel(), keys).Gather(d_logits_, gradients().relative_bias);
-    if (p_.soft_cap > 0) DifferentiateCap(keys.size());
-    if (p_.d.key) products_.AddToKeys(keys, d_logits_);
-    if (p_.d.query) products_.AddToQueries(keys, d_logits_);
-  }
-
-  void DifferentiateCap(int64_t keys) const {
-    panel().EachVector([&](int64_t lane) {
-      for (int64_t i = lane; i < keys * kWidth; i += kWidth) {
-        const Vector<T> d_logit = Load(d_logits_ + i);  // An excluded key's slope may be NaN.
-        Store(d_logits_ + i, d_logit == 0 ? d_logit : d_logit * Load(cap_slopes_ + i));
-      }
-    });
-  }
-
-  void AddToBias(Range keys) const {
-    char* starts[kWidth];
-    const StoredRows rows =
-        panel().PairRows(gradients().bias.Select(p_.batch, panel().example), keys, starts);
-    if (rows.width > 1) return Pack<T>::TransposedBack({d_logits_, kWidth}, rows, Update::kAdd);
-    T sums[kWidth];
-    panel().EachVector([&](int64_t lane) {
-      Vector<T> sum = {};
-      for (int64_t i = lane; i < keys.size() * kWidth; i += kWidth) sum += Load(d_logits_ + i);
-      Store(sums + lane, sum);
-    });
-    Pack<T>::TransposedBack({sums, kWidth}, rows, Update::kAdd);
-  }
-
-  void AddToSlopes(const Tile<T>& tile) const {
-    T sums[kWidth] = {};
-    tile.EachDistance([&](int64_t lane, int64_t at, Vector<T> distance) {
-      Store(sums + lane, MultiplyAdd(Load(d_logits_ + at), -distance, Load(sums + lane)));
-    });
-    char* starts[kWidth];
-    Pack<T>::TransposedBack({sums, kWidth},
-                            panel().QueryRows(p_, gradients().row_slopes, 1, starts), Update::kAdd);
+    products_.Score(keys, tiles_.weights);
+    tile.Finish(tiles_.weights, tiles_.d_logits, tiles_.cap_slopes);
+    products_.ScoreValues(keys, tiles_.d_logits);
+    tiles_.Weigh(tile);
+    if (p_.d.value) products_.AddToValues(keys, tiles_.weights);
+    tiles_.DifferentiateTerms(tile);
+    if (p_.d.key) products_.AddToKeys(keys, tiles_.d_logits);
+    if (p_.d.query) products_.AddToQueries(keys, tiles_.d_logits);
   }
 
   const AttentionProblem& p_;
   Products products_;
-  T *weights_, *d_logits_, *cap_slopes_;  // [key][lane]
-  Dropout<T> dropout_;
-  T max_[kWidth], sum_[kWidth], mean_d_weight_[kWidth];
-  T offset_[kWidth];  // What each logit's gradient gets besides, over its weight.
+  TileGradients<T> tiles_;
 };
 
 template <class T, class Products>

@@ -41,6 +41,7 @@ int64_t BackwardSchedule::AxisSize(int axis) const {
 
 bool BackwardSchedule::Broadcasts(const Tensor& gradient, int axis) const {
   if (!gradient || AxisSize(axis) == 1) return false;
+  // Only the bias has heads that broadcast. A copy of its tensor points to the same name.
   const bool has_axis = axis < p_.batch.rank || gradient.name == p_.d.bias.name;
   return has_axis && gradient.dims[axis] == 1;
 }

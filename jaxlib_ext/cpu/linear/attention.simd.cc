@@ -74,17 +74,15 @@ class Panel {
         hints.Add(keys_, time - kChunk), hints.Add(log_decays_, time - kChunk);
         hints.Add(p_.beta ? betas_ : values_, time - kChunk);
       };
-      WithConstant<kStateVectors>(stride_ / kLanes<T>, [&](auto width) {
-        if (p_.beta) {
-          error_.data = Row(errors_, chunk);
-          RetreatUpdates<width()>(times.size());
-          d_beta.Write(times, beta_, of_head);
-        } else {
-          values_.Read(times, steps_.update);
-          Fill(steps_.d_value.data, kChunk * kColumns, T{0});
-        }
-        RetreatRows<width()>(Row(checkpoints_, chunk), times.size(), hint);
-      });
+      if (p_.beta) {
+        error_.data = Row(errors_, chunk);
+        RetreatUpdates(times.size());
+        d_beta.Write(times, beta_, of_head);
+      } else {
+        values_.Read(times, steps_.update);
+        Fill(steps_.d_value.data, kChunk * kColumns, T{0});
+      }
+      RetreatRows(Row(checkpoints_, chunk), times.size(), hint);
       WriteTransposed(d_query, times, d_query_, of_task),
           WriteTransposed(d_key, times, d_key_, of_task);
       WriteTransposed(d_decay, times, d_decay_, of_head), d_value.Write(times, steps_.d_value);
@@ -98,6 +96,14 @@ class Panel {
 
  private:
   int64_t DecayWidth() const { return p_.log_decay ? p_.log_decay.dims[p_.log_decay.rank - 1] : 0; }
+
+  // The step that `choose` gives for the panel's width. Only the steps are compiled for each width.
+  template <class Choose>
+  JAX_EXT_INLINE auto ForWidth(const Choose& choose) const {
+    auto step = choose(std::integral_constant<int, 1>{});
+    WithConstant<kStateVectors>(stride_ / kLanes<T>, [&](auto width) { step = choose(width); });
+    return step;
+  }
 
   static void WriteTransposed(const Columns& to, Range times, Rows<T> from, Update update) {
     if (to) Pack<T>::TransposedBack({from.data, from.stride}, to.At(times), update);
@@ -175,14 +181,15 @@ class Panel {
   }
 
   // Finds the updates and the values' gradients, and leaves those of the betas in their place.
-  template <int Width>
   void RetreatUpdates(int64_t count) const {
     alignas(64) T d_update[kColumns];
     for (int64_t i = count - 1; i >= 0; --i) {
       const bool last = i + 1 == count;
-      const auto retreat = last                         ? RetreatUpdate<Width, false, false, T>
-                           : may_forget_ >> (i + 1) & 1 ? RetreatUpdate<Width, true, true, T>
-                                                        : RetreatUpdate<Width, true, false, T>;
+      const auto retreat = ForWidth([&](auto width) {
+        return last                         ? RetreatUpdate<width(), false, false, T>
+               : may_forget_ >> (i + 1) & 1 ? RetreatUpdate<width(), true, true, T>
+                                            : RetreatUpdate<width(), true, false, T>;
+      });
       retreat(p_.width, last ? d_state_ : state_, state_, steps_, i, d_update);
       const T beta = *Row(beta_, i);
       Vector<T> d_beta = {};
@@ -196,12 +203,15 @@ class Panel {
     }
   }
 
-  template <int Width, class Hint>
+  template <class Hint>
   void RetreatRows(const T* state, int64_t count, const Hint& hint) const {
-    const auto retreat =
-        p_.beta ? may_forget_ ? RetreatRow<Width, true, true, T> : RetreatRow<Width, true, false, T>
-        : may_forget_ ? RetreatRow<Width, false, true, T>
-                      : RetreatRow<Width, false, false, T>;
+    const auto retreat = ForWidth([&](auto width) {
+      if (p_.beta)
+        return may_forget_ ? RetreatRow<width(), true, true, T>
+                           : RetreatRow<width(), true, false, T>;
+      return may_forget_ ? RetreatRow<width(), false, true, T>
+                         : RetreatRow<width(), false, false, T>;
+    });
     Terms<T> terms = {};
     Vector<T> shared[kChunk] = {};  // The terms of a decay that all rows share.
     Hints hints;

@@ -1,4 +1,4 @@
-// Working memory for kernels. It is allocated before any task starts, so tasks cannot fail.
+// Working memory for kernels. A failure to allocate it throws std::bad_alloc.
 #pragma once
 
 #include <cstdint>

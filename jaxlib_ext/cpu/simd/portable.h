@@ -6,6 +6,7 @@
 #include <cstring>
 
 #define JAX_EXT_INLINE inline __attribute__((always_inline))
+#define JAX_EXT_OUT_OF_LINE __attribute__((noinline))
 #define JAX_EXT_UNROLL _Pragma("GCC unroll 32")
 
 namespace jax_ext::JAX_EXT_ISA {
