@@ -132,7 +132,7 @@ def contenders(shape: Shape, training: bool) -> dict[str, Contender]:
   inputs = shape.inputs()
   window = None if shape.window is None else (shape.window, 0)
   options = {"is_causal": shape.causal, "local_window_size": window}
-  ours = functools.partial(jax_ext.nn.dot_product_attention, implementation="cpu", **options)
+  ours = functools.partial(jax_ext.nn.dot_product_attention, **options)
   everyone = {OURS: in_jax(ours, inputs, training), "PyTorch": in_torch(shape, inputs, training)}
   if not training:
     if shape.queries == 1 and shape.heads != shape.key_heads:

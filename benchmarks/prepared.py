@@ -56,7 +56,7 @@ def tables(rounds: int) -> Iterator[str]:
     title = f"{cell}, prepared in float32"
     shapes = tqdm.tqdm(recurrent.SHAPES, title, leave=False, disable=None)
     yield str(report.Comparison(title, [measure(cell, shape, rounds) for shape in shapes]))
-  shapes = itertools.islice(sweep.recurrent_shapes(False), sweep.COUNT)
+  shapes = itertools.islice(sweep.recurrent_shapes(sweep.SEEDS[False]), sweep.COUNT)
   rows = [measure(*each, rounds) for each in tqdm.tqdm(shapes, "sweep", leave=False, disable=None)]
   yield str(report.Comparison("the sweep, prepared in float32", rows))
   header = [

@@ -71,7 +71,7 @@ def _in_jax(problem: Problem, run: Callable[..., Any], weights: Any, training: b
 
 def in_jax_ext(problem: Problem, training: bool, storage: str | None = None) -> Contender:
   """With a `storage`, the weights are prepared in it."""
-  layer = dataclasses.replace(problem.layer, implementation="cpu")
+  layer = problem.layer
 
   def run(weights: Any, x: Any, states: Any, lengths: Any) -> Any:
     return layer(weights, x, states if len(states) == 2 else states[0], lengths)

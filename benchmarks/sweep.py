@@ -18,6 +18,7 @@ from benchmarks import (
 )
 
 COUNT = 16  # Shapes for each operation and pass.
+SEEDS = {False: 0, True: 1}  # Training has shapes of its own.
 _MOST_FLOPS = 6e9  # In a forward pass, to keep the sweep short.
 _LENGTHS = (16, 50, 77, 128, 197, 256, 512, 1000, 1500)
 _Ours = Callable[[], tuple[timing.Contender, float]]  # Builds our call again, to profile it.
@@ -51,10 +52,10 @@ def recurrent_shapes(seed: int) -> Iterator[tuple[str, recurrent_peers.Shape]]:
 
 def _races(kind: str, training: bool, rounds: int) -> Iterator[tuple[report.Row, _Ours]]:
   if kind == "attention":
-    for shape in attention_shapes(training):
+    for shape in attention_shapes(SEEDS[training]):
       ours = functools.partial(scaling.ours, shape, training)
       yield attention.measure(shape, training, rounds), ours
-  for cell, sizes in recurrent_shapes(training):
+  for cell, sizes in recurrent_shapes(SEEDS[training]):
     ours = functools.partial(scaling.ours, sizes, training, cell)
     yield recurrent.measure(cell, sizes, training, rounds), ours
 

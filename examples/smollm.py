@@ -50,7 +50,8 @@ class Model:
       for name, parts in DENSE.items():
         rows = [weights.pop(f"layers.{i}.{part}_proj.weight") for part in parts]
         yield f"layers.{i}.{name}", jnp.concatenate(rows).T
-    yield "logits", weights["embed_tokens.weight"].T
+    # A model that ties this matrix to the embeddings does not store it.
+    yield "logits", weights.pop("lm_head.weight", weights["embed_tokens.weight"]).T
 
   def hidden(
     self, weights: Weights, tokens: jax.Array, positions: jax.Array, attend: Attend

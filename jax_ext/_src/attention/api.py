@@ -49,7 +49,7 @@ def dot_product_attention(
   bias: ArrayLike | None = None,
   mask: ArrayLike | None = None,
   *,
-  scale: float | jax.Array | None = None,
+  scale: ArrayLike | None = None,
   is_causal: bool = False,
   query_seq_lengths: ArrayLike | None = None,
   key_value_seq_lengths: ArrayLike | None = None,
@@ -85,13 +85,14 @@ def dot_product_attention(
     value: ``(B, S, K, V)``.
     bias: added to the logits; broadcasts to ``(B, N, T, S)``.
     mask: boolean, True where a query may see a key; broadcasts to ``(B, N, T, S)``.
-    scale: any finite number. The default is ``1 / sqrt(H)``.
+    scale: any finite number, or an array that broadcasts to ``(B, N, T, S)`` and does not vary with
+      both the queries and the keys. The default is ``1 / sqrt(H)``.
     is_causal: whether a query at position ``i`` sees only the keys up to ``i``.
     query_seq_lengths: ``(B,)`` integers; later queries are padding. NumPy values and lists must
       lie in ``0..T``, and JAX arrays are clamped to it.
     key_value_seq_lengths: the same for keys and values, in ``0..S``.
     local_window_size: ``(left, right)``, or one number for both: position ``i`` sees the keys from
-      ``i - left`` to ``i + right``.
+      ``i - left`` to ``i + right``. A side may be traced, negative or infinite.
     implementation: None for the best on the platform, ``"cpu"`` for the fused CPU kernels,
       ``"cudnn"`` or ``"pallas"`` for those of NVIDIA GPUs or TPUs, ``"blockwise"`` for plain JAX
       in linear memory, or ``"xla"`` for plain JAX in one piece. A named one that cannot serve the

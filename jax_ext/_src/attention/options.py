@@ -8,7 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 Implementation = Literal["xla", "cpu", "cudnn", "pallas", "blockwise"]
-Window = int | tuple[int, int]
+Window = ArrayLike | tuple[ArrayLike, ArrayLike]
 WithResidual = tuple[jax.Array, jax.Array]  # The output and the log-sum-exp.
 
 _NOT_OPTIONS = {"query", "key", "value", "key_pages", "value_pages", "page_table"}
@@ -19,7 +19,7 @@ _NOT_OPTIONS |= {"axis_name", "mesh"}
 class Options:
   bias: ArrayLike | None = None
   mask: ArrayLike | None = None
-  scale: float | jax.Array | None = None
+  scale: ArrayLike | None = None
   is_causal: bool = False
   query_seq_lengths: ArrayLike | None = None
   key_value_seq_lengths: ArrayLike | None = None
@@ -53,7 +53,7 @@ class Options:
 
 
 class _Keywords(TypedDict, total=False):
-  scale: float | jax.Array | None
+  scale: ArrayLike | None
   is_causal: bool
   local_window_size: Window | None
   logits_soft_cap: float | None

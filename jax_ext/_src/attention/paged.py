@@ -59,7 +59,7 @@ def paged_attention(
   page_table: ArrayLike,
   key_value_seq_lengths: ArrayLike,
   *,
-  scale: float | jax.Array | None = None,
+  scale: ArrayLike | None = None,
   is_causal: bool = True,
   query_offset: ArrayLike | None = None,
   query_seq_lengths: ArrayLike | None = None,

@@ -283,7 +283,7 @@ def ring_attention(
   *,
   axis_name: str,
   mesh: jax.sharding.Mesh | None = None,
-  scale: float | jax.Array | None = None,
+  scale: ArrayLike | None = None,
   is_causal: bool = False,
   local_window_size: Window | None = None,
   query_segment_ids: ArrayLike | None = None,

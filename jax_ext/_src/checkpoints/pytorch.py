@@ -10,22 +10,16 @@ from jax_ext._src.checkpoints import flat
 from jax_ext._src.checkpoints.fields import Fields
 from jax_ext._src.checkpoints.source import Checkpoint, Contents, Prefix, Source, flattened, opened
 from jax_ext._src.recurrent.layers import Layers
+from jax_ext._src.recurrent.layout import PYTORCH_NAMES
 
-_NAMES = {
-  "W_ih": "weight_ih",
-  "W_hh": "weight_hh",
-  "b_ih": "bias_ih",
-  "b_hh": "bias_hh",
-  "W_hr": "weight_hr",
-}
 _KEY = (
-  rf"(?P<network>.*?)(parametrizations\.)?(?P<name>{'|'.join(_NAMES.values())})"
+  rf"(?P<network>.*?)(parametrizations\.)?(?P<name>{'|'.join(PYTORCH_NAMES.values())})"
   r"(_l(?P<layer>\d+)(?P<back>_reverse)?)?((_raw|_orig|_mask|_g|_v)*|\.original\d*)"
 )
 
 
 def _name(kind: str, layer: int | None, direction: int) -> str:
-  return _NAMES[kind] + ("" if layer is None else f"_l{layer}") + "_reverse" * direction
+  return PYTORCH_NAMES[kind] + ("" if layer is None else f"_l{layer}") + "_reverse" * direction
 
 
 def _unwrapped(values: dict[str, Any]) -> dict[str, Any]:
@@ -134,7 +128,7 @@ def from_torch(
   names = {each["name"] for each in keys}
   fields, sized_by = Fields(options), (key("W_ih"), key("W_hh"))
   rows, units = checkpoint.shape(key("W_hh"), 2)
-  if _NAMES["W_hr"] in names:
+  if PYTORCH_NAMES["W_hr"] in names:
     width, units = checkpoint.shape(key("W_hr"), 2)
     checkpoint.take(key("W_hh"), (4 * units, width), key("W_hr"))
     fields.set(repr(key("W_hr")), proj_size=width)
@@ -175,6 +169,6 @@ def to_torch(layer: Layers, weights: Any, prefix: str = "") -> dict[str, flat.Ho
     prefix + _name(kind, number, direction): arrays[kind]
     for number, directions in enumerate(flat.scatter(layer, weights, "PyTorch", reset_after=True))
     for direction, arrays in enumerate(directions)
-    for kind in _NAMES
+    for kind in PYTORCH_NAMES
     if kind in arrays
   }

@@ -19,7 +19,7 @@ from jax_ext._src.nn.promotion import compute_type
 
 # By kind, and then by layer * directions + direction.
 Parameters = dict[str, dict[int, jax.Array]]
-_NAMES = {  # PyTorch's, in its order.
+PYTORCH_NAMES = {  # In PyTorch's order.
   "W_ih": "weight_ih",
   "W_hh": "weight_hh",
   "b_ih": "bias_ih",
@@ -107,7 +107,7 @@ class Layout:
 
   def name(self, kind: str, index: int) -> str:
     layer, direction = divmod(index, self.directions)
-    return f"{_NAMES[kind]}_l{layer}" + "_reverse" * direction
+    return f"{PYTORCH_NAMES[kind]}_l{layer}" + "_reverse" * direction
 
   @property
   def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -149,7 +149,7 @@ class Layout:
 
   def by_kind(self, pieces: Sequence[Any]) -> dict[str, dict[int, Any]]:
     """Names and shapes the consecutive pieces of flat weights, NumPy's or JAX's."""
-    parameters: Parameters = {kind: {} for kind in _NAMES}
+    parameters: Parameters = {kind: {} for kind in PYTORCH_NAMES}
     for (kind, index, shape), piece in zip(self.entries(), pieces, strict=True):
       parameters[kind][index] = piece.reshape(shape)
     return parameters

@@ -30,8 +30,9 @@ class Cuda(vendor.VendorBackend):
   def refusals(self, request: Request) -> Iterator[Refusal]:
     problem, (batch, steps, inputs) = request.problem, request.example["x"].shape
     units, capability = problem.layout.hidden_size, problem.target.capability
-    if problem.layout.proj_size:
-      yield Refusal("it has no projection")
+    if problem.cell not in cuda_kernels.CELLS:
+      yield Refusal("it has no projection" if problem.layout.proj_size else "it lacks this cell")
+      return
     yield from self.type_refusals("the common type of the inputs", problem.dtype)
     plan = cuda_kernels.Plan.of(problem, backward=False)
     if units > cuda_kernels.MOST_UNITS:
