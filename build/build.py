@@ -25,17 +25,18 @@ SPECIAL_TARGETS = {
   "--config=tsan": NATIVE_TEST,
 }
 EXTRAS = {"--config=cuda": ["cuda"], "--config=nvidia": ["cuda", "test-cuda"]}
+_CUDA = ["cuda"] * (sys.platform == "linux")  # That plugin builds with nothing of NVIDIA's.
 
 
 def setup(extras: list[str]) -> None:
   """Builds the plugin in the checkout, for the Python in .venv. Takes extras, such as cuda."""
-  _build_in_place(extras, *["rocm"] * ("rocm" in extras))
+  _build_in_place(extras, *_CUDA, *["rocm"] * ("rocm" in extras))
 
 
 def _build_in_place(extras: list[str], *targets: str) -> None:
   environment.prepare(*extras)
   print("Compiling what is out of date", flush=True)
-  run(PYTHON, "build/native.py", "cpu", *["cuda"] * (sys.platform == "linux"), *targets)
+  run(PYTHON, "build/native.py", "cpu", *targets)
   where = "import sysconfig; print(sysconfig.get_path('purelib'))"
   packages = subprocess.check_output([PYTHON, "-c", where], text=True).strip()
   (ROOT / packages / "jax_ext_checkout.pth").write_text(f"{ROOT}\n")
@@ -55,7 +56,7 @@ def thorough(options: list[str]) -> None:
 
 def _run_suites(files: list[pathlib.Path], options: list[str], **variables: str) -> None:
   if not options:  # Bazel could not use the objects that the demo has compiled.
-    _build_in_place(["test"], "test")
+    _build_in_place(["test"], *_CUDA, "test")
     suites.run(files, variables)
     return
   environment.prepare("test", *(extra for option in options for extra in EXTRAS.get(option, ())))
@@ -87,7 +88,7 @@ def wheel(options: list[str]) -> None:
 
 def demo(options: list[str]) -> None:
   """Trains a small model with jax_ext and with jax.nn. Takes the demo's options."""
-  setup(["demo"])
+  _build_in_place(["demo"])
   run(PYTHON, "examples/demo.py", *options)
 
 

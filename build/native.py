@@ -68,7 +68,10 @@ def vendor_link_flags(name: str) -> list[str]:
 
 def _describe(label: str) -> tuple[list[Job], list[str]]:
   """What to compile for a target and all that it depends on, and what to link it with."""
-  conditions = [f"@platforms//cpu:{find_compiler().cpu}", f"@platforms//os:{find_compiler().system}"]
+  conditions = [
+    f"@platforms//cpu:{find_compiler().cpu}",
+    f"@platforms//os:{find_compiler().system}",
+  ]
   targets = functools.cache(functools.partial(BAZEL.targets, conditions=conditions))
   jobs: list[Job] = []
   link_flags: list[str] = []

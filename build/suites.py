@@ -1,4 +1,4 @@
-"""Runs the CPU's test targets without Bazel, as the BUILD files declare them, a process for each."""
+"""Runs the CPU's test targets as the BUILD files declare them, without Bazel, a process each."""
 
 import concurrent.futures
 import os
@@ -81,3 +81,7 @@ def run(files: list[pathlib.Path], variables: dict[str, str]) -> None:
   if failed:
     sys.exit(f"Failed: {', '.join(failed)}")
   print(f"All {len(targets)} passed.")
+
+
+if __name__ == "__main__":  # On what is already built and installed.
+  run(FILES, {})

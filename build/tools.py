@@ -1,6 +1,7 @@
 """Finds programs such as Bazel, or installs them from conda-forge into the checkout.
 
-`python tools.py SPEC` installs one, and prints the folder of its executables.
+`python tools.py SPEC` installs one, and prints the folder of its executables. With a conda platform
+after it, such as win-64, it installs that platform's build, and prints the whole folder.
 """
 
 import contextlib
@@ -16,15 +17,15 @@ import environment
 BAZEL_VERSION = (environment.ROOT / ".bazelversion").read_text().strip()
 
 
-def install_program(spec: str) -> pathlib.Path | None:
+def install_program(spec: str, *platform: str) -> pathlib.Path | None:
   """Returns the folder that holds the program, or None if it cannot be installed here."""
-  folder = environment.ROOT / ".cache" / "tools" / re.split("[=<>]", spec)[0]
+  folder = environment.ROOT / ".cache" / "tools" / "-".join([re.split("[=<>]", spec)[0], *platform])
   finished = folder / "installed"
   if not finished.exists() or finished.read_text() != spec:
-    environment.install("py-rattler")
+    environment.install("py-rattler==0.30.*")
     print(f"Installing {spec} from conda-forge into {folder}", flush=True)
     installer = environment.ROOT / "build" / "conda_forge.py"
-    if subprocess.call([environment.PYTHON, installer, spec, folder], stdout=sys.stderr):
+    if subprocess.call([environment.PYTHON, installer, spec, folder, *platform], stdout=sys.stderr):
       return None
     finished.write_text(spec)
   return folder
@@ -59,7 +60,7 @@ def find_bazel() -> list[str] | None:
 
 if __name__ == "__main__":
   with contextlib.redirect_stdout(sys.stderr):
-    found = install_program(sys.argv[1])
+    found = install_program(*sys.argv[1:])
   if not found:
     sys.exit(f"conda-forge has no {sys.argv[1]} for this machine.")
-  print(found / "bin")
+  print(found if sys.argv[2:] else found / "bin")

@@ -28,3 +28,4 @@ fi
 PYTHONPATH=build .venv/bin/python ci/layering.py
 native --dry-run --Werror
 starlark -mode=check -lint=warn
+"$(python3 build/tools.py actionlint)/actionlint"

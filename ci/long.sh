@@ -4,13 +4,17 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export JAX_PLATFORMS=cpu
 
+python3 build/build.py test --config=cpu
 python3 build/build.py thorough
+ci/newest_jax.sh
+ci/packages.sh long
 ci/nvidia.sh long
 ci/nvidia_versions.sh
 ci/newest_frameworks.sh
 ci/gpu.sh --rehearse
 ci/sanitizers.sh 2000
 ci/emulated.sh 1000
+ci/platforms.sh 1000
 python3 build/build.py setup test
 .venv/bin/python ci/mutations.py
 .venv/bin/python -m pytest --quiet tests/large

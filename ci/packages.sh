@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs each form of the package in a clean environment outside the checkout, and runs its kernels.
+# `ci/packages.sh long` lets clang optimise them.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
@@ -30,6 +31,18 @@ try python3 "$checkout"/dist/*.whl jax==0.10.2 jaxlib==0.10.2
 # This shows that no file is missing, which needs no optimiser.
 CXXFLAGS=-O0 try python3 "$checkout"/dist/*.tar.gz
 
+# With no compiler it installs all the same. With one, a compile error is an error.
+oldest=$scratch/python3-environment/bin/python
+CXX=missing-compiler "$oldest" -m pip install --quiet --no-cache-dir "$checkout"/dist/*.tar.gz
+(cd "$scratch" && "$oldest" - < "$checkout/ci/installed_bare.py")
+git clone --quiet "$checkout" "$scratch/broken"
+echo '#error planted' >> "$scratch/broken/jaxlib_ext/cpu/simd/portable.h"
+if "$oldest" -m pip install "$scratch/broken" &> "$scratch/log"; then
+  echo "A compile error did not stop the installation." >&2 && exit 1
+fi
+grep --max-count 1 'error.*planted' "$scratch/log"
+
 newest=$(command -v python3.13 || true)
 "$newest" -m ensurepip --version &> /dev/null || newest=$(python3 build/tools.py python=3.13)/python3.13
+[[ ${1:-} == long ]] || export CXXFLAGS=-O0
 CXX=clang++ try "$newest" "git+file://$checkout"

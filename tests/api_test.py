@@ -85,7 +85,9 @@ class ApiTest(harness.TestCase):
     graph = {}
     for path in (harness.ROOT / "jax_ext" / "_src").rglob("*.py"):
       own = ".".join(path.relative_to(harness.ROOT).with_suffix("").parts)
-      imports = (x for x in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(x, ast.ImportFrom))
+      imports = (
+        x for x in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(x, ast.ImportFrom)
+      )
       graph[own] = {f"{x.module}.{name.name}" for x in imports for name in x.names}
       graph[own] |= {name.rpartition(".")[0] for name in graph[own]}
     self.assertIn("jax_ext._src.fused.primitives", graph["jax_ext._src.attention.run"])

@@ -49,12 +49,6 @@ def _name_in_jax(
   return text
 
 
-def _read_every_page(app: Sphinx, env: BuildEnvironment, *_: set[str]) -> set[str]:
-  """A cached page would repeat no warning, nor notice that a heading it links to has gone."""
-  return env.found_docs
-
-
 def setup(app: Sphinx) -> None:
-  app.connect("env-get-outdated", _read_every_page)
   app.connect("env-check-consistency", _check_readme)
   app.connect("missing-reference", _name_in_jax)
