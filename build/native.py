@@ -151,7 +151,8 @@ def build(outputs: dict[str, pathlib.Path], folder: pathlib.Path) -> None:
     pool.shutdown(cancel_futures=True)  # Stop at the first error.
   for name, target in outputs.items():
     target.parent.mkdir(parents=True, exist_ok=True)
-    flags = [*described[name][1], *find_compiler().link_flags(for_python=name != "test")]
+    # Zig takes the last of -static and -shared for the kind of file to make.
+    flags = [*find_compiler().link_flags(for_python=name != "test"), *described[name][1]]
     _run(*find_compiler().command, *objects[name], *flags, "-o", target)
 
 

@@ -11,6 +11,7 @@ COPTS = [
     "-fno-math-errno",
     "-fvisibility=hidden",
     "-Wall",
+    "-Wno-for-loop-analysis",  # Clang does not see that a lambda advances the loop.
 ]
 
 # For code that runs on import. At -O3, pybind11 takes as long to compile as the largest kernel.
