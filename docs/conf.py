@@ -40,6 +40,7 @@ html_theme_options = {
   "use_download_button": False,
   "use_fullscreen_button": False,
   "show_toc_level": 2,
+  "navbar_persistent": [],  # The sidebar has the search.
   "footer_content_items": [],
 }
 html_static_path = ["_static"]
