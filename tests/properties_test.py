@@ -73,6 +73,8 @@ class AccuracyTest(harness.TestCase):
 
   def assert_accurate(self, families):
     seen, excesses = collections.defaultdict(list), []
+    if rounding(np.float64) == np.finfo(np.longdouble).eps / 2:  # As on Apple silicon and Windows.
+      families = families.filter(lambda family: family.dtype != np.float64)
 
     @given(CASES // FAMILY // 2, families, SEEDS)
     def check(family, first_seed):
