@@ -104,6 +104,8 @@ class AgreementTest(harness.TestCase):
     x = x[x > 0] if name == "log1mexp" else x
     with jax.enable_x64():
       ours, theirs = (derivatives(function_in(module, name), 3)(x) for module in (nn, jax.nn))
+    if name == "soft_sign":  # At 0 we take the limits from the right. Newer versions of JAX give 0.
+      theirs = *theirs[:2], np.where(x == 0, -2, theirs[2]), np.where(x == 0, 6, theirs[3])
     self.assert_close(ours, theirs, 1e-12)
     self.assert_close(derivatives(function_in(nn, name), 3)(np.float32(x)), theirs)
 

@@ -73,6 +73,16 @@ class LoweringTest(harness.TestCase):
       text = lowered(program.training_step(None), program.shapes, PLATFORMS[implementation])
     self.assertEqual(custom_calls(text), set(program.targets[implementation] * passed))
 
+  @parameterized.parameters("cudnn", "pallas")
+  def test_attention_inside_shard_map(self, implementation):
+    mesh, spec = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,)), jax.P("x")
+    attend = functools.partial(nn.dot_product_attention, implementation=implementation)
+    sharded = jax.shard_map(lambda x: attend(x, x, x), mesh=mesh, in_specs=spec, out_specs=spec)
+    step = jax.grad(lambda x: sharded(x).sum())
+    with usual_precision():
+      text = lowered(step, [half(4, 256, 2, 64)], PLATFORMS[implementation])
+    self.assertEqual(custom_calls(text), set(PROGRAMS["causal"].targets[implementation]))
+
   def test_shared_keys_are_not_copied(self):
     program = PROGRAMS["shared_keys"]
     text = lowered(program.training_step("cudnn"), program.shapes, "cuda")

@@ -84,6 +84,11 @@ def compiler_will_partition(context: mlir.LoweringRuleContext) -> bool:
   return devices is not None and len(devices) > 1 and not is_export(context)
 
 
+def varying_is_unchecked() -> contextlib.AbstractContextManager[Any]:
+  """As `check_vma=False`. Newer versions refuse a `shard_map` that only sets that."""
+  return config._check_vma(False)
+
+
 def cudnn_version() -> int | None:
   """Of the library that XLA uses, as 91900 for 9.19.0, or None without JAX's CUDA plugin."""
   return lib.cuda_versions.cudnn_get_version() if lib.cuda_versions else None

@@ -12,6 +12,7 @@ import jax
 from jax.experimental import custom_partitioning as custom
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_ext._src import compat
 from jax_ext._src.fused.operation import Arrays, Shapes
 
 AxisNames = tuple[str | None, ...]
@@ -44,14 +45,10 @@ def without_varying_types(function: Callable[[Arrays], Arrays], arrays: Arrays) 
   """Calls code that cannot say, inside `shard_map`, along which mesh axes its results differ."""
   if not varying_axes(arrays):
     return function(arrays)
-
-  def untyped(arrays: Arrays) -> Arrays:
+  with compat.varying_is_unchecked():
     # With the check off, any operation gives a result whose type says nothing of varying.
-    return function({name: jax.lax.select(True, x, x) for name, x in arrays.items()})
-
-  whole = PartitionSpec()
-  unchecked = jax.shard_map(untyped, in_specs=whole, out_specs=whole, check_vma=False)
-  return varying_like(unchecked(arrays), arrays)
+    results = function({name: jax.lax.select(True, x, x) for name, x in arrays.items()})
+  return varying_like(results, arrays)
 
 
 def whole_along_first_axis(array: jax.Array) -> jax.Array:
