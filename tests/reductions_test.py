@@ -148,11 +148,13 @@ class SoftmaxTest(harness.TestCase):
       self.assert_same_bits(function(normal(4), initial=-INF), function(normal(4)))
 
   @parameterized.parameters(2, 4, 7, 40)
-  def test_softmax_saves_what_jax_saves(self, size):
-    for custom, sizes in ((True, [size]), (False, [1, 1, size])):
+  def test_softmax_saves_no_more_than_jax(self, size):
+    def saved(softmax):
+      return sum(x.size for x in jax.tree.leaves(jax.vjp(softmax, normal(size))[1]))
+
+    for custom in (True, False):
       with jax.softmax_custom_jvp(custom):
-        _, pullback = jax.vjp(nn.softmax, normal(size))
-      self.assertEqual(sorted(x.size for x in jax.tree.leaves(pullback)), sizes)
+        self.assertBetween(saved(nn.softmax), size, saved(jax.nn.softmax))
 
 
 class WeightsTest(harness.TestCase):

@@ -83,7 +83,7 @@ def _columns_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, ja
   terms = _terms(slices, slices.max(-_largest(primals[0])))
   total = raised(terms.sum())
 
-  # This saves what JAX saves. Within one program, XLA does not join the columns to split them.
+  # This saves no more than JAX. Within one program, XLA does not join the columns to split them.
   @functools.partial(jax.checkpoint, prevent_cse=False)
   def tangent(joined: jax.Array, total: jax.Array, slope: jax.Array, d_x: jax.Array) -> jax.Array:
     terms = Slices.of(joined, axes)
