@@ -1,7 +1,9 @@
 """The CPU plugin: loading, threads, memory, and the checks at its boundary."""
 
+import pathlib
 import subprocess
 import sys
+import tempfile
 import types
 from unittest import mock
 
@@ -43,10 +45,10 @@ class LoadingTest(harness.TestCase):
     self.assertRegex(run.stderr, "Refused: implementation='cpu' cannot serve.*did not load")
 
   def test_an_install_with_no_compiler_says_once_what_was_missing(self):
-    folder = self.create_tempdir()
-    folder.create_file("not_built.txt", "there is no c++. Install one.")
+    folder = self.enterContext(tempfile.TemporaryDirectory())
+    pathlib.Path(folder, "not_built.txt").write_text("there is no c++. Install one.")
     run = harness.run_python(
-      f"import jaxlib_ext, warnings\njaxlib_ext.__path__.append({folder.full_path!r})\n"
+      f"import jaxlib_ext, warnings\njaxlib_ext.__path__.append({folder!r})\n"
       + WITHOUT_PLUGIN
       + "for n in (1, 2, 3):\n"
       + "  with warnings.catch_warnings():  # It makes Python forget what it has shown.\n"
