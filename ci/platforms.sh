@@ -26,5 +26,7 @@ rm -rf $packages
 .venv/bin/python -m pip install --quiet --platform win_amd64 --only-binary :all: --target $packages jax
 cp -r jax_ext jaxlib_ext $packages
 cp .cache/cross/_cpu.pyd $packages/jaxlib_ext
+# Wine's own C and C++ libraries lack what NumPy and jaxlib use, so take those that came with Python.
+export WINEDLLOVERRIDES='ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1,msvcp140_2,concrt140=n,b;winedbg.exe=d'
 # Under Wine, Python can start on pipes but not on every file.
 : | PYTHONPATH=$packages wine .cache/tools/python-win-64/python.exe -W error -P ci/installed.py 2>&1 | cat
