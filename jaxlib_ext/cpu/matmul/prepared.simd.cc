@@ -67,12 +67,15 @@ template <class Format, int Height, int Panels>
   const char* b = tiles.b.first;
   const int64_t a_stride = tiles.a.stride, b_stride = tiles.b.stride_bytes;
   const char* const end = b + tiles.b.depth * kStepBytes;
+  // The inner loop's operands stay in registers: the rows' if they fit, or else the weights.
+  constexpr bool kHoldsRows = Height * (kWidth + 1) < kRegisters || Height <= kWidth;
   const auto step = [&]() __attribute__((always_inline)) {
     JAX_EXT_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      V weights = Widened<Format>(b + i / kVectorsInPanel * b_stride, i % kVectorsInPanel);
+    for (int outer = 0; outer < (kHoldsRows ? kWidth : Height); ++outer) {
       JAX_EXT_UNROLL
-      for (int row = 0; row < Height; ++row) {
+      for (int inner = 0; inner < (kHoldsRows ? Height : kWidth); ++inner) {
+        const int row = kHoldsRows ? inner : outer, i = kHoldsRows ? outer : inner;
+        const V weights = Widened<Format>(b + i / kVectorsInPanel * b_stride, i % kVectorsInPanel);
         sums[row][i] = MultiplyAdd(Splat(a[row * a_stride]), weights, sums[row][i]);
       }
     }
