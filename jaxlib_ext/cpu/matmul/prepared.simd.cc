@@ -85,6 +85,11 @@ template <class Format, int Height, int Panels>
     uintptr_t ahead = next.address;
     const uintptr_t last = next.end, then = next.then;
     const int64_t period = next.period, stride = next.stride_bytes;
+    // For one panel, a hint in every step costs less than the branch that would skip it.
+    for (const int64_t pace = CeilDiv(64, period); Panels == 1 && !then && b < end; step()) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += pace;
+    }
     for (int64_t wait = 1; b < end; step()) {
       if (--wait > 0) continue;
       JAX_EXT_UNROLL
