@@ -193,7 +193,7 @@ def in_onnx(problem: Problem, int8: bool = False) -> Contender:
       operator, options["domain"] = "DynamicQuantizeLSTM", "com.microsoft"
       names.append("")  # No peepholes.
       for name in (f"W{layer}", f"R{layer}"):
-        scales = np.abs(weights[name]).max(2) / 127
+        scales = np.abs(weights[name]).max(2) / 63  # Without VNNI, 8 bits overflow its sums.
         constants[name] = np.round(weights[name] / scales[..., None]).astype(np.int8).mT.copy()
         extra = {f"{name}_scale": scales, f"{name}_zero": np.zeros_like(scales, np.int8)}
         constants.update(extra)
