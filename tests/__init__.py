@@ -4,7 +4,10 @@ With JAX_EXT_TEST_IMITATED, the CPU stands in for that device and imitations for
 JAX_EXT_TEST_UNOPTIMIZED turns off LLVM's optimiser, which takes half of most suites' time.
 """
 
+import gc
 import os
+
+gc.set_threshold(50_000, 50, 100)  # By default, collecting takes a tenth of the time of tracing.
 
 DEVICE = os.environ.get("JAX_EXT_TEST_DEVICE", "cpu")
 IMITATED = bool(os.environ.get("JAX_EXT_TEST_IMITATED"))
