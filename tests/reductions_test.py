@@ -150,11 +150,11 @@ class SoftmaxTest(harness.TestCase):
   @parameterized.parameters(2, 4, 7, 40)
   def test_softmax_saves_no_more_than_jax(self, size):
     def saved(softmax):
-      return sum(x.size for x in jax.tree.leaves(jax.vjp(softmax, normal(size))[1]))
+      return sorted(x.size for x in jax.tree.leaves(jax.vjp(softmax, normal(size))[1]))
 
-    for custom in (True, False):
-      with jax.softmax_custom_jvp(custom):
-        self.assertBetween(saved(nn.softmax), size, saved(jax.nn.softmax))
+    for custom, sizes in ((True, [size]), (False, [1, 1, size])):
+      with jax.softmax_custom_jvp(custom):  # Newer versions of JAX save a quotient too.
+        self.assertIn(saved(nn.softmax), (sizes, saved(jax.nn.softmax)))
 
 
 class WeightsTest(harness.TestCase):
