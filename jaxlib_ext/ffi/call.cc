@@ -9,8 +9,8 @@ namespace {
 namespace ffi = xla::ffi;
 
 // In the order of `Type`.
-constexpr ffi::DataType kXlaTypes[] = {ffi::PRED, ffi::S32, ffi::U32, ffi::BF16, ffi::F16,
-                                       ffi::F32,  ffi::F64, ffi::S8,  ffi::C64,  ffi::C128};
+constexpr ffi::DataType kXlaTypes[] = {ffi::PRED, ffi::S32, ffi::U32, ffi::BF16, ffi::F16, ffi::F32,
+                                       ffi::F64,  ffi::S8,  ffi::C64, ffi::C128, ffi::U8};
 
 int BitsOf(ffi::DataType type) {
   using Xla = ffi::DataType;
@@ -218,16 +218,6 @@ Types FloatingTypes(Type compute) {
   static const Types wide = {Type::kFloat64};
   static const Types narrow = {Type::kFloat32, Type::kBfloat16, Type::kFloat16};
   return compute == Type::kFloat64 ? wide : narrow;
-}
-
-Types PreparedTypes() {
-  static const Types types = {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8};
-  return types;
-}
-
-void CheckScales(const Tensor& panels, const Tensor& scales) {
-  Check(static_cast<bool>(scales) == (panels.type == Type::kInt8),
-        "scales: expected them with int8 panels, and with no others");
 }
 
 ffi::Error Guarded(const std::function<void()>& body) {

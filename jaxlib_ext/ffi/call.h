@@ -31,9 +31,6 @@ Tensor Required(Tensor tensor);
 
 // The types that a kernel computing in `compute` can load and store.
 Types FloatingTypes(Type compute);
-// Those that kernels read prepared weights in.
-Types PreparedTypes();
-void CheckScales(const Tensor& panels, const Tensor& scales);
 
 class Call {
  public:

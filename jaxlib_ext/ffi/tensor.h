@@ -15,15 +15,18 @@ enum class Type {
   kFloat64,
   kInt8,
   kComplex64,
-  kComplex128
+  kComplex128,
+  kUint8,
+  kUint4  // No buffer has this type. Prepared weights keep two of them in a kUint8.
 };
-constexpr const char* kTypeNames[] = {"bool",    "int32",   "uint32", "bfloat16",  "float16",
-                                      "float32", "float64", "int8",   "complex64", "complex128"};
+constexpr const char* kTypeNames[] = {"bool",      "int32",      "uint32",  "bfloat16",
+                                      "float16",   "float32",    "float64", "int8",
+                                      "complex64", "complex128", "uint8",   "uint4"};
 
 constexpr const char* NameOf(Type type) { return kTypeNames[static_cast<int>(type)]; }
 
 constexpr int64_t SizeOf(Type type) {
-  constexpr uint8_t kSizes[] = {1, 4, 4, 2, 2, 4, 8, 1, 8, 16};
+  constexpr uint8_t kSizes[] = {1, 4, 4, 2, 2, 4, 8, 1, 8, 16, 1, 1};
   return kSizes[static_cast<int>(type)];
 }
 

@@ -3,19 +3,20 @@
 
 #include "jaxlib_ext/cpu/runtime/dispatch.h"
 #include "jaxlib_ext/cpu/runtime/parallel.h"
+#include "jaxlib_ext/ffi/prepared.h"
 
 namespace jax_ext {
 
-// Shapes are given after the batch axes. All but the panels are float32.
+// Shapes are given after the batch axes. ffi/prepared.h describes those of the weights.
 struct DenseProblem {
   Batch batch;
   int64_t rows, inputs, outputs;
 
-  Tensor x;       // (rows, inputs)
-  Tensor panels;  // (panels, inputs, kPreparedWidth)
-  Tensor scales;  // For int8; (panels, kPreparedWidth).
-  Tensor bias;    // Optional; (outputs).
-  Tensor y;       // (rows, outputs)
+  PreparedFormat format;
+  Tensor panels, scales, zero_points;
+  Tensor x;     // (rows, inputs), in any floating type.
+  Tensor bias;  // Optional; (outputs), in float32.
+  Tensor y;     // (rows, outputs), in float32.
 };
 
 JAX_EXT_DECLARE_KERNEL(DenseForward, void(const DenseProblem&, const Team&))

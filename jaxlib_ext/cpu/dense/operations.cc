@@ -1,7 +1,7 @@
 // The dense layer's target: it checks a call's buffers and runs the selected kernel.
 #include "jaxlib_ext/cpu/dense/kernels.h"
 #include "jaxlib_ext/cpu/runtime/targets.h"
-#include "jaxlib_ext/ffi/prepared.h"
+#include "jaxlib_ext/ffi/prepared_buffers.h"
 
 namespace jax_ext {
 namespace {
@@ -17,11 +17,17 @@ void Dense(Call& call, const Team& team) {
   // An empty buffer can have any length along its other axes.
   Check(Max(p.inputs, p.outputs) <= int64_t{1} << 40, "x, y: expected widths of at most 2^40");
 
+  p.format = ReadPreparedFormat(call);
   const int64_t panels = PreparedPanels(p.outputs);
-  p.x = Required(call.Operand("x", {Type::kFloat32}, {p.rows, p.inputs}));
-  p.panels = Required(call.Operand("panels", PreparedTypes(), {panels, p.inputs, kPreparedWidth}));
-  p.scales = call.Operand("scales", {Type::kFloat32}, {panels, kPreparedWidth});
-  CheckScales(p.panels, p.scales);
+  const Shape in_groups = {panels, p.format.Groups(p.inputs), kPreparedWidth};
+  const Shape in_columns = {panels, kPreparedWidth};
+  const PreparedBuffers weights =
+      TakePrepared(call, p.format, {panels, p.format.Lines(p.inputs), p.format.LineElements()},
+                   p.format.is_quantized() ? in_groups : in_columns);
+  p.panels = weights.panels;
+  p.scales = weights.scales;
+  p.zero_points = weights.zero_points;
+  p.x = Required(call.Operand("x", FloatingTypes(Type::kFloat32), {p.rows, p.inputs}));
   p.bias = call.Operand("bias", {Type::kFloat32}, {p.outputs});
   p.y = Required(call.Result("y", {Type::kFloat32}, {p.rows, p.outputs}));
   call.CheckAllTaken();

@@ -6,6 +6,7 @@
 #include "jaxlib_ext/cpu/matmul/matrix.h"
 #include "jaxlib_ext/cpu/runtime/features.h"
 #include "jaxlib_ext/cpu/simd/prefetch.h"
+#include "jaxlib_ext/ffi/prepared.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -19,6 +20,8 @@ enum class Layout {
 
 using TypeSet = uint32_t;
 constexpr TypeSet SetOf(Type type) { return 1u << static_cast<int>(type); }
+constexpr TypeSet kFloatingTypes =
+    SetOf(Type::kFloat32) | SetOf(Type::kBfloat16) | SetOf(Type::kFloat16);
 
 // A microkernel's work: some tiles of one size, one below another, over one block of b.
 // Each computes c = (a b) scales + addend addend_scales. The last three may be null.
@@ -34,6 +37,9 @@ struct Tiles {
   int64_t column_bytes, step_bytes;
   int64_t tile_bytes;  // From one tile's b to the next one's. It is 0 where they share it.
   const T* scales;     // One for each of the `width` columns.
+  // For Layout::kPrepared: the whole of b, and where the block starts in it.
+  const PreparedMatrix* prepared;
+  int64_t first_column, first_step;
 
   // These start at the first wanted column.
   Strided<T> c;
@@ -71,15 +77,16 @@ struct TileSizes {
   int64_t widest[kTallestTile];
 };
 
-// How a microkernel of Layout::kPacked wants its operands. Both become arrays of words of the size
-// of T. A word holds some consecutive steps of depth, and counts as one step.
+// How a microkernel wants its operands: both for Layout::kPacked, and a for Layout::kPrepared. They
+// are arrays of words of the size of T. A word holds some consecutive steps of depth, and counts as
+// one step.
 template <class T>
 struct Packing {
-  int steps_in_word;
+  int steps_in_word = 1;
   // Each takes a stored row for each row of a, or for each column of b. The scale must be a power
   // of two, or 0, unless a word is a T.
-  void (*pack_a)(StoredRows from, Rows<T> to);
-  void (*pack_b)(StoredRows from, Rows<T> to, T scale);
+  void (*pack_a)(StoredRows from, Rows<T> to) = nullptr;
+  void (*pack_b)(StoredRows from, Rows<T> to, T scale) = nullptr;
 };
 
 // T is the type of the sums.
@@ -99,8 +106,9 @@ struct Microkernel {
 };
 
 // The first microkernel in the table that takes these operands and has its features enabled. There
-// is one for any floating types that widen to T, except that only kPacked takes an a of another
-// type than T, and that kPrepared is for float alone and takes int8 too.
+// is one for any floating types that widen to T, except that only kPacked and kPrepared take an a
+// of another type than T. kPrepared is for float alone. It takes the integer types of its format
+// too, and with those of version 2 an a of int8.
 template <class T>
 const Microkernel<T>& FindMicrokernel(Layout layout, Type b_type, Type a_type = kTypeOf<T>);
 

@@ -26,6 +26,8 @@ struct RightOperand {
   int64_t column_bytes, step_bytes;  // As in Tiles.
   const T* scales = nullptr;         // What multiplies each column, the padding included.
 
+  const PreparedMatrix* prepared = nullptr;  // What b is part of, for Layout::kPrepared.
+
   // A b that is read in place may be several matrices, such as one for each head. Each multiplies
   // its own rows of a, which follow those of the one before, as do its rows of c.
   int64_t matrices = 1, matrix_bytes = 0;

@@ -93,6 +93,9 @@ class Driver {
     tiles.step_bytes = StepBytes(block);
     tiles.tile_bytes = b_.matrix_bytes;
     tiles.scales = b_.scales ? b_.scales + block.columns.begin : nullptr;
+    tiles.prepared = b_.prepared;
+    tiles.first_column = block.columns.begin;
+    tiles.first_step = block.steps.begin;
     tiles.c = {to_.c.data + offset * to_.c.column_stride, to_.c.row_stride, to_.c.column_stride};
     const bool is_first = block.steps.begin == 0;
     if (is_first && to_.update == Update::kOverwrite) {

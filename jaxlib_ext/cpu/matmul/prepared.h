@@ -6,11 +6,8 @@
 
 namespace jax_ext::JAX_EXT_ISA {
 
-// c = a b + bias in float32, for some of the columns of b.
-struct PreparedProduct {
-  int64_t rows;
-  Rows<const float> a;
-  PreparedMatrix b;
+// Some columns of a product, and where they go.
+struct PreparedColumns {
   Range columns;
   Rows<float> c;                // It starts at the first of `columns`, and needs no padding.
   const float* bias = nullptr;  // The same.
@@ -18,10 +15,28 @@ struct PreparedProduct {
   bool descending = false;      // Whether to start with the last columns.
 };
 
-// How many floats of scratch a product of up to `rows` rows needs.
-int64_t PreparedScratch(int64_t rows, int64_t depth, Type type);
+// c = a b + bias in float32. An element's bits depend only on its row of a and its column of b.
+class PreparedProduct {
+ public:
+  // How many floats of scratch a product needs, with up to so many rows and inputs. `a_type` is
+  // float32 only if both a's type and its precision are.
+  static int64_t Scratch(const PreparedFormat& format, int64_t rows, int64_t inputs, Type a_type);
 
-// An element's bits depend only on its row of a and its column of b.
-void MultiplyPrepared(const PreparedProduct& product, float* scratch);
+  PreparedProduct() = default;
+  // Brings a, whose rows are evenly spaced, into the form that the microkernel reads. `precision`
+  // is the narrowest floating type that holds its values, or that they may be rounded to.
+  PreparedProduct(const StoredRows& a, Type precision, const PreparedMatrix& b, float* scratch);
+
+  void Multiply(const PreparedColumns& part) const;
+
+ private:
+  void RedoOverflows(const PreparedColumns& part) const;
+
+  PreparedMatrix b_;
+  const Microkernel<float>* kernel_;
+  int64_t rows_;
+  Rows<const float> a_;
+  float* widened_;
+};
 
 }  // namespace jax_ext::JAX_EXT_ISA

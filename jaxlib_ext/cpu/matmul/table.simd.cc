@@ -7,9 +7,15 @@
 #else
 #define JAX_EXT_IN_AVX512(row)
 #endif
+#if defined(JAX_EXT_HAS_BYTE_DOTS)
+#define JAX_EXT_WITH_BYTE_DOTS(row) row
+#else
+#define JAX_EXT_WITH_BYTE_DOTS(row)
+#endif
 
 #define JAX_EXT_FLOAT_MICROKERNELS(row)                                       \
   JAX_EXT_IN_AVX512(row(kBfloat16Pairs))  /* kernels/avx512_bf16.simd.cc */   \
+  JAX_EXT_IN_AVX512(row(kBfloat16PreparedPairs))                              \
   row(kFloatRows)                         /* kernels/rows.simd.cc */          \
   row(kFloatPacked)                                                           \
   row(kBfloat16Rows)                                                          \
@@ -20,7 +26,13 @@
   row(kFloatPrepared)                     /* kernels/prepared.simd.cc */      \
   row(kBfloat16Prepared)                                                      \
   row(kFloat16Prepared)                                                       \
-  row(kInt8Prepared)
+  row(kInt8Prepared)                                                          \
+  row(kUint8Dequantized)                  /* kernels/quantized.simd.cc */     \
+  row(kUint4Dequantized)                                                      \
+  JAX_EXT_WITH_BYTE_DOTS(row(kUint8Dots)) /* kernels/byte_dots.simd.cc */     \
+  JAX_EXT_WITH_BYTE_DOTS(row(kUint4Dots))                                     \
+  row(kUint8Integers)                     /* kernels/integers.simd.cc */      \
+  row(kUint4Integers)
 
 #define JAX_EXT_DOUBLE_MICROKERNELS(row)                                      \
   row(kDoubleRows)                        /* kernels/rows.simd.cc */          \

@@ -89,8 +89,8 @@ class Forward : Plan {
         gathered_(arena.Take<T>(partition_.workers * chunk_rows_, widest_)),
         products_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
         zeros_(arena.Take<T>(columns_)),
-        widened_size_(PreparedGates::Scratch(p_, chunk_rows_)),
-        widened_(arena.Take<float>(partition_.workers, widened_size_)),
+        scratch_size_(PreparedGates::Scratch(p_, chunk_rows_)),
+        scratch_(arena.Take<float>(partition_.workers, scratch_size_)),
         between_width_(p_.saved ? 0 : p_.OutputWidth()),
         between_{arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, between_width_),
                  arena.Take<T>(p_.layers > 2 ? sequences_.tokens : 0, between_width_)} {}
@@ -150,7 +150,7 @@ class Forward : Plan {
     if constexpr (std::is_same_v<T, float>) {
       if (p_.prepared) {
         return PreparedGates(*this, layer, task, stage)
-            .Apply(step, rows, a, products, widened_ + worker * widened_size_);
+            .Apply(step, rows, a, products, scratch_ + worker * scratch_size_);
       }
     }
     (stage == kInputStage ? InputWeights(layer, task) : StageWeights(layer, task, stage))
@@ -276,8 +276,8 @@ class Forward : Plan {
   const States<T> outputs_[2], memory_, passed_;
   Cursor* const cursors_;
   T *const biases_, *const chunks_, *const gathered_, *const products_, *const zeros_;
-  const int64_t widened_size_;
-  float* const widened_;
+  const int64_t scratch_size_;
+  float* const scratch_;  // For products with prepared weights.
   const int64_t between_width_;
   T* const between_[2];
   Buffers io_;

@@ -8,7 +8,7 @@
 
 #include "jaxlib_ext/cpu/rnn/kernels.h"
 #include "jaxlib_ext/cpu/runtime/targets.h"
-#include "jaxlib_ext/ffi/prepared.h"
+#include "jaxlib_ext/ffi/prepared_buffers.h"
 
 namespace jax_ext {
 namespace {
@@ -58,40 +58,42 @@ void TakeParts(Call& call, const RnnProblem& p, const Tensor& flat, bool gradien
   }
 }
 
-// Sets the places of the parameters and their scales in prepared weights, which have the order of
-// the flat ones.
-void TakePrepared(Call& call, const RnnProblem& p, StoredPart* parts, StoredPart* scales) {
+// Sets the places of the parameters, their scales and their zero points in prepared weights, which
+// have the order of the flat ones.
+void TakePreparedParts(Call& call, const RnnProblem& p, StoredPart* parts, StoredPart* scales,
+                       StoredPart* zero_points) {
   Check(p.compute == Type::kFloat32, "x: expected at most 32 bits with prepared weights");
   const int64_t rows = p.traits.gates * p.units;
   const int64_t projected = p.traits.second_stage == SecondStage::kProjection ? p.outputs : 0;
-  int64_t lines = 0, panels = 0;
+  int64_t lines = 0, groups = 0;
   for (int64_t index = 0; index < p.StateCount(); ++index) {
     const int64_t depths[] = {p.InputWidth(index / p.directions), p.outputs, p.units};
     for (int part : {kInput, kHidden, kProjection}) {
-      parts[index * kParts + part].offset = lines * kPreparedWidth;
-      scales[index * kParts + part].offset = panels * kPreparedWidth;
+      parts[index * kParts + part].offset = lines * p.format.LineElements();
+      scales[index * kParts + part].offset = groups * kPreparedWidth;
       const int64_t own = PreparedPanels(part == kProjection ? projected : rows);
-      panels += own;
-      lines += own * depths[part];
+      groups += own * p.format.Groups(depths[part]);
+      lines += own * p.format.Lines(depths[part]);
     }
     parts[index * kParts + kInputBias].offset = 2 * index * rows;
     parts[index * kParts + kHiddenBias].offset = (2 * index + 1) * rows;
   }
-  const Tensor values = Required(call.Operand("panels", PreparedTypes(), {lines, kPreparedWidth}));
-  const Tensor factors = call.Operand("scales", {Type::kFloat32}, {panels, kPreparedWidth});
-  CheckScales(values, factors);
+  const auto [values, factors, zeros] =
+      TakePrepared(call, p.format, {lines, p.format.LineElements()}, {groups, kPreparedWidth});
   const Tensor biases =
       p.has_biases
           ? Required(call.Operand("biases", FloatingTypes(p.compute), {2 * p.StateCount() * rows}))
           : Tensor{};
-  for (const Tensor& other : {factors, biases}) {
+  for (const Tensor& other : {factors, zeros, biases}) {
     Check(!other || std::equal(values.dims, values.dims + p.batch.rank, other.dims),
-          "scales, biases: expected the batch axes of the panels");
+          "scales, zero_points, biases: expected the batch axes of the panels");
   }
   for (int64_t i = 0; i < p.StateCount() * kParts; ++i) {
     const bool is_bias = i % kParts >= kInputBias;
     parts[i].tensor = is_bias ? biases : values;
-    if (!is_bias) scales[i].tensor = factors;
+    if (is_bias) continue;
+    scales[i].tensor = factors;
+    zero_points[i] = {zeros, scales[i].offset};
   }
 }
 
@@ -112,6 +114,8 @@ RnnProblem ReadProblem(Call& call, bool backward, Parts& parts) {
   p.directions = call.Attribute<bool>("bidirectional") ? 2 : 1;
   p.reverse = call.Attribute<bool>("reverse");
   p.has_biases = call.Attribute<bool>("biases");
+  const bool may_round = call.Attribute("bfloat16_products", false) && p.compute == Type::kFloat32;
+  p.precision = may_round ? Type::kBfloat16 : p.compute;
   p.units = call.Attribute<int64_t>("units");
   call.Ignore("projection");
   const bool projects = p.traits.second_stage == SecondStage::kProjection;
@@ -124,14 +128,18 @@ RnnProblem ReadProblem(Call& call, bool backward, Parts& parts) {
   p.in_parts = p.prepared || call.Peek("weight_ih_l0");
   p.Take(call, backward, FloatingTypes(p.compute));
   const int64_t count = p.StateCount() * kParts;
-  parts.reserve(3 * count);
+  parts.reserve(4 * count);
   if (!p.prepared) TakeParts(call, p, p.weights, /*gradients=*/false, parts);
   if (backward) TakeParts(call, p, p.d_weights, /*gradients=*/true, parts);
-  parts.resize(3 * count);
-  if (p.prepared) TakePrepared(call, p, parts.data(), parts.data() + 2 * count);
+  parts.resize(4 * count);
+  if (p.prepared) {
+    p.format = ReadPreparedFormat(call);
+    TakePreparedParts(call, p, &parts[0], &parts[2 * count], &parts[3 * count]);
+  }
   p.parts = parts.data();
   p.d_parts = p.parts + count;
   p.scales = p.d_parts + count;
+  p.zero_points = p.scales + count;
   for (const Tensor& sums : {p.d_x, p.d_weights}) CheckType(sums, {p.compute});
   p.resets = call.Operand("resets", {Type::kBool}, {p.rows, p.steps});
   const Shape saved = {p.rows, p.steps, p.SavedWidth()};

@@ -21,8 +21,9 @@ Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes,
   const double rows_worth = Max(sequences.tokens, sequences.longest * kRowsIfCached);
   const double work = rows_worth * p.layers * p.directions * gate_rows * (p.inputs + p.outputs);
   const int threads = team.WorkersFor(work, p.directions * Max(count, 1) * vectors);
-  const Type stored = p.prepared ? p.parts[kInput].tensor.type : p.compute;
-  const double caches = gate_rows * p.outputs * SizeOf(stored) / CoreCacheBytes();
+  const int64_t row_bytes =
+      p.prepared ? p.format.ColumnBytes(p.outputs) : p.outputs * SizeOf(p.compute);
+  const double caches = gate_rows * row_bytes / CoreCacheBytes();
   const bool cached = caches <= 0.5;
   // The directions take turns if the cores' caches can hold one's weights, but not both's.
   const bool one_fits = caches <= 1.25 * threads && caches * p.directions > 0.75 * threads;

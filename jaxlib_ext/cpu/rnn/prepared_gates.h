@@ -16,12 +16,13 @@ class PreparedGates {
       : gate_columns_(plan.p_.units), units_(task.units) {
     const RnnProblem& p = plan.p_;
     const Part part = stage == kInputStage ? kInput : stage == 0 ? kHidden : SecondPart(p);
-    const Slice& panels = plan.sequences_.Weights(layer, task.direction)[part];
-    const Slice& scales = plan.sequences_.Scales(layer, task.direction)[part];
-    matrix_ = {panels.data, panels.type, reinterpret_cast<const float*>(scales.data),
-               part == kInput ? p.InputWidth(layer)
-               : stage == 0   ? p.outputs
-                              : p.units};
+    const Sequences& sequences = plan.sequences_;
+    const int64_t inputs = part == kInput ? p.InputWidth(layer) : stage == 0 ? p.outputs : p.units;
+    matrix_ = {p.format, inputs, sequences.Weights(layer, task.direction)[part].data,
+               sequences.Scales(layer, task.direction)[part],
+               reinterpret_cast<uint8_t*>(sequences.ZeroPoints(layer, task.direction)[part].data)};
+    const bool is_given = part == kInput && layer == 0 && p.x.type == Type::kBfloat16;
+    precision_ = is_given ? Type::kBfloat16 : p.precision;
     gates_ = part == kInput ? p.traits.gates : stage == 0 ? p.traits.first_stage_gates() : 1;
     if (stage == 1) {
       const int64_t first = part == kHidden ? (p.traits.gates - 1) * p.units : 0;
@@ -31,34 +32,38 @@ class PreparedGates {
 
   static int64_t Scratch(const RnnProblem& p, int64_t rows) {
     const int64_t depth = Max(Max(p.inputs, p.OutputWidth()), p.units);
-    return p.prepared ? PreparedScratch(rows, depth, p.parts[kInput].tensor.type) : 0;
+    const Type narrowest = p.x.type == Type::kBfloat16 ? p.x.type : p.precision;
+    return p.prepared ? PreparedProduct::Scratch(p.format, rows, depth, narrowest) : 0;
   }
 
   void Apply(int64_t step, int64_t rows, Rows<const float> a, float* products,
              float* scratch) const {
     const int64_t width = gates_ * units_.size(), stride = Padded<float>(width);
-    const double caches = 1.0 * width * matrix_.depth * SizeOf(matrix_.type) / CoreCacheBytes();
-    PreparedProduct product{rows, a, matrix_};
+    const double caches =
+        1.0 * width * matrix_.format.ColumnBytes(matrix_.inputs) / CoreCacheBytes();
+    const PreparedProduct product(AsStored(a, rows, matrix_.inputs), precision_, matrix_, scratch);
+    PreparedColumns part;
     // From the shared cache, the processor keeps up with a few rows by itself.
-    product.prefetches = caches > (rows > 4 ? 0.5 : 8);
+    part.prefetches = caches > (rows > 4 ? 0.5 : 8);
     // Each step starts with the weights that the last one left in the cache.
-    product.descending = caches > 0.5 && step % 2 == 1;
+    part.descending = caches > 0.5 && step % 2 == 1;
     if (units_.begin == 0 && units_.end == gate_columns_) {
       // The gates are adjacent, and whole vectors need no trimming.
-      product.columns = {0, stride};
-      product.c = {products, stride};
-      return MultiplyPrepared(product, scratch);
+      part.columns = {0, stride};
+      part.c = {products, stride};
+      return product.Multiply(part);
     }
     for (int i = 0; i < gates_; ++i) {
-      const int gate = product.descending ? gates_ - 1 - i : i;
-      product.columns = {gate * gate_columns_ + units_.begin, gate * gate_columns_ + units_.end};
-      product.c = {products + gate * units_.size(), stride};
-      MultiplyPrepared(product, scratch);
+      const int gate = part.descending ? gates_ - 1 - i : i;
+      part.columns = {gate * gate_columns_ + units_.begin, gate * gate_columns_ + units_.end};
+      part.c = {products + gate * units_.size(), stride};
+      product.Multiply(part);
     }
   }
 
  private:
   PreparedMatrix matrix_;
+  Type precision_;
   int gates_;
   int64_t gate_columns_;
   Range units_;

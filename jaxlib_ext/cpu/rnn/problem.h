@@ -1,6 +1,7 @@
 // One call to a stack of recurrent layers, after its buffers have been checked.
 #pragma once
 
+#include "jaxlib_ext/ffi/prepared.h"
 #include "jaxlib_ext/rnn/buffers.h"
 
 namespace jax_ext {
@@ -23,9 +24,12 @@ struct RnnProblem : RnnBuffers {
   Tensor saved;   // For training; (B, T, SavedWidth()).
   // kParts for each layer and direction. All have the same batch axes, as do all the gradients.
   const StoredPart *parts, *d_parts;
-  // Whether the matrices are prepared. In int8 each has `scales`, listed as the parts are.
+  // Whether the matrices are prepared. Their scales and zero points are listed as the parts are.
   bool prepared;
-  const StoredPart* scales;
+  PreparedFormat format;
+  const StoredPart *scales, *zero_points;
+  // The narrowest type that products may round their operands to: `compute`, or bfloat16.
+  Type precision;
 
   bool RunsBackward(int64_t direction) const { return reverse != (direction == 1); }
 

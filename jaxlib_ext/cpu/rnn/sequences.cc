@@ -14,8 +14,8 @@ Sequences::Sequences(const RnnProblem& p, Range examples, bool first_use)
       order_(count),
       lengths_(count, p.steps) {
   const int64_t part_count = p.StateCount() * kParts;
-  parts_.reserve(3 * part_count);
-  for (const StoredPart* parts : {p.parts, p.d_parts, p.scales}) {
+  parts_.reserve(4 * part_count);
+  for (const StoredPart* parts : {p.parts, p.d_parts, p.scales, p.zero_points}) {
     for (const StoredPart* part = parts; part < parts + part_count; ++part) {
       Slice& slice = parts_.emplace_back(part->tensor.Select(p.batch, examples.begin));
       if (slice.data) slice.data += part->offset * SizeOf(slice.type);

@@ -52,6 +52,9 @@ class Sequences {
   const Slice* Scales(int64_t layer, int64_t direction) const {
     return Weights(2 * p_.layers + layer, direction);
   }
+  const Slice* ZeroPoints(int64_t layer, int64_t direction) const {
+    return Weights(3 * p_.layers + layer, direction);
+  }
 
   // Whether a sequence starts afresh at a time, when run in the given direction.
   bool IsReset(int64_t rank, int64_t time, bool backward) const {

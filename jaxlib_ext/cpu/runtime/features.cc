@@ -6,6 +6,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace jax_ext {
@@ -18,9 +20,12 @@ struct InstructionSet {
 
 // The default is the first that the processor has, and that needs no feature which is slow on it.
 constexpr InstructionSet kInstructionSets[] = {
-    {"avx512_bf16", kAvx2 | kAvx512 | kAvx512Bf16},
+    {"avx512_bf16", kAvx2 | kAvx512 | kAvx512Vnni | kAvx512Bf16},
+    {"avx512_vnni", kAvx2 | kAvx512 | kAvx512Vnni},
     {"avx512", kAvx2 | kAvx512},
+    {"avx2_vnni", kAvx2 | kAvxVnni},
     {"avx2", kAvx2},
+    {"neon_dot", kNeon | kNeonDot},
     {"neon", kNeon},
     {"baseline", 0},
 };
@@ -51,7 +56,7 @@ unsigned SavedRegisters() {
 }
 
 Processor Detect() {
-  constexpr unsigned kYmm = 0x06, kZmm = 0xe6, kBfloat16Bit = 1 << 5;
+  constexpr unsigned kYmm = 0x06, kZmm = 0xe6, kAvxVnniBit = 1 << 4, kBfloat16Bit = 1 << 5;
   const Cpuid extended(7);
   Processor processor;
   if (HasAll(SavedRegisters(), kYmm) && HasAll(Cpuid(1).ecx, bit_AVX | bit_FMA | bit_F16C) &&
@@ -62,14 +67,24 @@ Processor Detect() {
       HasAll(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     processor.features |= kAvx512;
   }
-  if (extended.eax >= 1 && HasAll(Cpuid(7, 1).eax, kBfloat16Bit)) {
-    processor.features |= kAvx512Bf16;
-  }
+  if (HasAll(extended.ecx, bit_AVX512VNNI)) processor.features |= kAvx512Vnni;
+  const unsigned later = extended.eax >= 1 ? Cpuid(7, 1).eax : 0;
+  if (HasAll(later, kAvxVnniBit)) processor.features |= kAvxVnni;
+  if (HasAll(later, kBfloat16Bit)) processor.features |= kAvx512Bf16;
   if (Cpuid(0).ebx != signature_AMD_ebx) processor.not_known_to_gain = kAvx512Bf16;
   return processor;
 }
 #elif defined(__aarch64__)
-Processor Detect() { return {kNeon}; }
+Processor Detect() {
+  Processor processor{kNeon};
+#if defined(__ARM_FEATURE_DOTPROD)
+  processor.features |= kNeonDot;
+#elif defined(__linux__)
+  constexpr unsigned kDotBit = 1 << 20;
+  if (getauxval(AT_HWCAP) & kDotBit) processor.features |= kNeonDot;
+#endif
+  return processor;
+}
 #else
 Processor Detect() { return {}; }
 #endif

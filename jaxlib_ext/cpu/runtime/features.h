@@ -17,6 +17,9 @@ constexpr Features kAvx2 = 1 << 0;    // With FMA and F16C.
 constexpr Features kAvx512 = 1 << 1;  // F, BW, DQ and VL.
 constexpr Features kAvx512Bf16 = 1 << 2;
 constexpr Features kNeon = 1 << 3;
+constexpr Features kAvx512Vnni = 1 << 4;
+constexpr Features kAvxVnni = 1 << 5;  // The same instructions, on AVX2's vectors.
+constexpr Features kNeonDot = 1 << 6;
 
 bool AreEnabled(Features features);
 

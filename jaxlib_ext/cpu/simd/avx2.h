@@ -5,6 +5,11 @@
 
 #include "jaxlib_ext/cpu/simd/portable.h"
 
+// Some of its processors have a dot product of bytes. Older compilers' assemblers do not know it.
+#if __GNUC__ >= 11 || __clang_major__ >= 13
+#define JAX_EXT_HAS_BYTE_DOTS
+#endif
+
 namespace jax_ext::avx2 {
 
 constexpr int kVectorBytes = 32, kRegisters = 16;
@@ -32,6 +37,23 @@ JAX_EXT_INLINE Floats WidenBfloat16(Halves raw) {
 JAX_EXT_INLINE Floats WidenFloat16(Halves raw) { return _mm256_cvtph_ps(__m128i(raw)); }
 JAX_EXT_INLINE Halves NarrowFloat16(Floats value) {
   return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+JAX_EXT_INLINE Simd<int32_t, 8> ZeroExtendBytes(Simd<uint8_t, 8> raw) {
+  return Simd<int32_t, 8>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(raw))));
+}
+JAX_EXT_INLINE Simd<uint8_t, 8> LowestBytes(Simd<uint32_t, 8> words) {
+  const __m256i in_halves = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0c080400));
+  const __m128i joined =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(in_halves), _mm256_extracti128_si256(in_halves, 1));
+  return BitCast<Simd<uint8_t, 8>>(_mm_cvtsi128_si64(joined));
+}
+JAX_EXT_INLINE Simd<int8_t, 32> WithSignOf(Simd<int8_t, 32> values, Simd<int8_t, 32> signs) {
+  return Simd<int8_t, 32>(_mm256_sign_epi8(__m256i(values), __m256i(signs)));
+}
+JAX_EXT_INLINE Simd<int32_t, 8> DotBytes(Simd<uint32_t, 8> a, Simd<int32_t, 8> b) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
+  return Simd<int32_t, 8>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 template <class V>

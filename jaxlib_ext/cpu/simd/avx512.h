@@ -5,6 +5,8 @@
 
 #include "jaxlib_ext/cpu/simd/portable.h"
 
+#define JAX_EXT_HAS_BYTE_DOTS  // Some of its processors have a dot product of bytes.
+
 namespace jax_ext::avx512 {
 
 constexpr int kVectorBytes = 64, kRegisters = 32;
@@ -12,7 +14,7 @@ using Floats = Simd<float, 16>;
 using Doubles = Simd<double, 8>;
 using Words = Simd<uint32_t, 16>;
 using Halves = Simd<uint16_t, 16>;
-using portable::Larger, portable::Smaller, portable::WidenBooleans;
+using portable::Larger, portable::Smaller, portable::WidenBooleans, portable::WithSignOf;
 
 JAX_EXT_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 JAX_EXT_INLINE Doubles MultiplyAdd(Doubles a, Doubles b, Doubles c) {
@@ -38,6 +40,17 @@ JAX_EXT_INLINE Floats WidenFloat16(Halves raw) {
 }
 JAX_EXT_INLINE Halves NarrowFloat16(Floats value) {
   return Halves(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+JAX_EXT_INLINE Simd<int32_t, 16> ZeroExtendBytes(Simd<uint8_t, 16> raw) {
+  return Simd<int32_t, 16>(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(raw)));
+}
+JAX_EXT_INLINE Simd<uint8_t, 16> LowestBytes(Words words) {
+  return Simd<uint8_t, 16>(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
+}
+JAX_EXT_INLINE Simd<int32_t, 16> DotBytes(Words a, Simd<int32_t, 16> b) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(a), __m512i(b));
+  return Simd<int32_t, 16>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
 
 template <class V>

@@ -5,6 +5,8 @@
 
 #include "jaxlib_ext/cpu/simd/portable.h"
 
+#define JAX_EXT_HAS_BYTE_DOTS  // Some of its processors have a dot product of bytes.
+
 namespace jax_ext::neon {
 
 constexpr int kVectorBytes = 16, kRegisters = 32;
@@ -12,7 +14,8 @@ using Floats = Simd<float, 4>;
 using Doubles = Simd<double, 2>;
 using Halves = Simd<uint16_t, 4>;
 using portable::Larger, portable::Smaller, portable::WidenBooleans, portable::WidenInt8,
-    portable::WidenBfloat16, portable::LoadFirst, portable::StoreFirst;
+    portable::WidenBfloat16, portable::LoadFirst, portable::StoreFirst, portable::ZeroExtendBytes,
+    portable::LowestBytes, portable::WithSignOf, portable::DotBytes;
 
 JAX_EXT_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 JAX_EXT_INLINE Doubles MultiplyAdd(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }

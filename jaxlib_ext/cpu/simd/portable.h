@@ -89,6 +89,35 @@ JAX_EXT_INLINE auto NarrowFloat16(Floats value) {
   return __builtin_convertvector(narrow | (bits >> 16 & 0x8000), Like<uint16_t, Floats>);
 }
 
+template <class Bytes>
+JAX_EXT_INLINE auto ZeroExtendBytes(Bytes raw) {
+  return __builtin_convertvector(raw, Like<int32_t, Bytes>);
+}
+
+template <class Words>
+JAX_EXT_INLINE auto LowestBytes(Words words) {
+  return __builtin_convertvector(words, Like<uint8_t, Words>);
+}
+
+// Negates the bytes whose `signs` are negative. Where one is 0, the result may be 0 too.
+template <class Bytes>
+JAX_EXT_INLINE Bytes WithSignOf(Bytes values, Bytes signs) {
+  const auto wrapping = BitCast<Like<uint8_t, Bytes>>(values);
+  return BitCast<Bytes>(signs < 0 ? -wrapping : wrapping);
+}
+
+// Each lane's sum of four products, of an unsigned byte and a signed one. The first two must add up
+// within 16 bits, and so must the last two.
+template <class Words, class Integers>
+JAX_EXT_INLINE Integers DotBytes(Words unsigned_bytes, Integers signed_bytes) {
+  using Halves = Simd<uint16_t, sizeof(Words) / 2>;
+  using Shorts = Simd<int16_t, sizeof(Words) / 2>;
+  const auto a = BitCast<Halves>(unsigned_bytes), b = BitCast<Halves>(signed_bytes);
+  const auto upper = [](Halves x) { return BitCast<Halves>(BitCast<Shorts>(x) >> 8); };
+  const auto pairs = BitCast<Words>((a & 0xff) * upper(b << 8) + (a >> 8) * upper(b));
+  return (BitCast<Integers>(pairs << 16) >> 16) + (BitCast<Integers>(pairs) >> 16);
+}
+
 // These two move fewer bytes than a vector has, and touch no others. The rest loads as zeros.
 template <class V>
 JAX_EXT_INLINE V LoadFirst(const char* from, int64_t bytes) {

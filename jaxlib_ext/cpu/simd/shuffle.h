@@ -37,16 +37,21 @@ JAX_EXT_INLINE void Transpose(Vector<T>* rows) {
   if constexpr (Block > 1) Transpose<T, Block / 2>(rows);
 }
 
-// Lane i of the result is the sum of the lanes of rows[i]. Overwrites the kLanes<T> rows.
-template <class T, int Block = kLanes<T> / 2>
-JAX_EXT_INLINE Vector<T> SumEach(Vector<T>* rows) {
+// Lane i of the result combines the lanes of rows[i]. Overwrites the kLanes<T> rows.
+template <class T, int Block = kLanes<T> / 2, class Combine>
+JAX_EXT_INLINE Vector<T> ReduceEach(Vector<T>* rows, const Combine& combine) {
   JAX_EXT_UNROLL
   for (int row = 0; row < Block; ++row) {
     Butterfly<Block, T>(rows[row], rows[row + Block]);
-    rows[row] += rows[row + Block];
+    rows[row] = combine(rows[row], rows[row + Block]);
   }
-  if constexpr (Block > 1) return SumEach<T, Block / 2>(rows);
+  if constexpr (Block > 1) return ReduceEach<T, Block / 2>(rows, combine);
   return rows[0];
+}
+
+template <class T>
+JAX_EXT_INLINE Vector<T> SumEach(Vector<T>* rows) {
+  return ReduceEach<T>(rows, [](Vector<T> a, Vector<T> b) { return a + b; });
 }
 
 template <class T, int Block = kLanes<T> / 2>

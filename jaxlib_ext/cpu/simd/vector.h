@@ -27,6 +27,7 @@ template <class Element, class T>
 using LanesOf = Simd<Element, kLanes<T>>;
 template <class T>
 using Bits = LanesOf<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>, T>;
+using Integers = LanesOf<int32_t, float>;
 
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();

@@ -3,7 +3,7 @@
 //
 // A packed word holds two neighbours in depth, with the first in its lower half. a is packed as
 // [row][word], and b as [word][column].
-#include "jaxlib_ext/cpu/matmul/kernels/outer_product.h"
+#include "jaxlib_ext/cpu/matmul/kernels/panel_tiles.h"
 #include "jaxlib_ext/cpu/matmul/pack.h"
 
 namespace jax_ext::JAX_EXT_ISA {
@@ -18,7 +18,20 @@ struct UnconvertedPairs {
   static JAX_EXT_INLINE Words Widen(Raw raw) { return BitCast<Words>(raw); }
 };
 
+// Rounds float32, for a caller that allows it.
+void RoundA(StoredRows from, Rows<float> to) {
+  for (int64_t row = 0; row < from.count; ++row) {
+    const char* start = from[row];
+    char* target = reinterpret_cast<char*>(to.data + row * to.stride);
+    EachVector<float>(from.width, [&](int64_t column, int64_t end) __attribute__((always_inline)) {
+      const Vector<float> values = start ? Read(Native<float>{}, start, column, end) : Floats{};
+      Write(Bfloat16{}, target, column, column + kLanes<float>, values);
+    });
+  }
+}
+
 void PackA(StoredRows from, Rows<float> to) {
+  if (from.type == Type::kFloat32) return RoundA(from, to);
   for (int64_t row = 0; row < from.count; ++row) {
     const char* start = from[row];
     for (int64_t column = 0; column < from.width; column += 2 * kWords) {
@@ -69,6 +82,19 @@ struct PairProducts {
   }
 };
 
+// A prepared panel has a row for each step, so one shuffle makes pairs of two rows.
+struct PanelPairProducts : PairProducts {
+  static constexpr TileSizes kSizes = PanelTileSizes();
+  static constexpr bool kGroupsLieApart = true;
+
+  static JAX_EXT_INLINE Words LoadB(const Tiles<float>& tiles, const char* step, int vector) {
+    const Words columns = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Words places = columns | (columns + kWords) << 16;
+    const __m512i rows = _mm512_loadu_si512(PanelOf(tiles, step, vector));
+    return Words(_mm512_maskz_permutexvar_epi16(~0u, __m512i(places), rows));
+  }
+};
+
 void MultiplyPairs(const Tiles<float>& tiles) { OuterProducts<PairProducts>::Multiply(tiles); }
 
 }  // namespace
@@ -76,5 +102,9 @@ void MultiplyPairs(const Tiles<float>& tiles) { OuterProducts<PairProducts>::Mul
 extern constexpr Microkernel<float> kBfloat16Pairs = {
     kAvx512Bf16,          SetOf(Type::kBfloat16), SetOf(Type::kBfloat16), Layout::kPacked,
     PairProducts::kSizes, MultiplyPairs,          {2, PackA, PackB}};
+extern constexpr Microkernel<float> kBfloat16PreparedPairs = {
+    kAvx512Bf16,       SetOf(Type::kBfloat16),    SetOf(Type::kBfloat16),
+    Layout::kPrepared, PanelPairProducts::kSizes, MultiplyPanels<OuterProducts<PanelPairProducts>>,
+    {2, PackA}};
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -5,7 +5,7 @@
 // A microkernel supplies a struct `Op` like MultiplyAdds below, which says how to do a step.
 #pragma once
 
-#include "jaxlib_ext/cpu/matmul/multiply.h"
+#include "jaxlib_ext/cpu/matmul/kernels/tile_sums.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -40,15 +40,15 @@ class OuterProductTile {
  public:
   static void Run(const Tiles<T>& tiles) {
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
-      OuterProductTile sums;
-      sums.Accumulate(tiles, tile * Height, tiles.b + tile * tiles.tile_bytes);
-      sums.Finish(tiles, tile * Height);
+      OuterProductTile own;
+      own.Accumulate(tiles, tile * Height, tiles.b + tile * tiles.tile_bytes);
+      own.sums_.Finish(tiles, tile * Height);
     }
   }
 
  private:
   JAX_EXT_INLINE void Accumulate(const Tiles<T>& tiles, int64_t first_row, const char* b) {
-    ForEachSum([](Vector<T>& sum, int, int) { sum = Vector<T>{}; });
+    sums_.Clear();
     const int64_t row_stride = tiles.a.row_stride, column_stride = tiles.a.column_stride;
     const int64_t step_bytes = tiles.step_bytes;
     const T* a = tiles.a.data + first_row * row_stride;
@@ -79,72 +79,16 @@ class OuterProductTile {
       JAX_EXT_UNROLL
       for (int inner = 0; inner < (kHoldsA ? Height : kVectors); ++inner) {
         const int row = kHoldsA ? inner : outer, vector = kHoldsA ? outer : inner;
-        sums_[row][vector] = Op::Add(Op::BroadcastA(a + row * row_stride),
-                                     Op::LoadB(tiles, b, vector), sums_[row][vector]);
+        Vector<T>& sum = sums_.at[row][vector];
+        sum = Op::Add(Op::BroadcastA(a + row * row_stride), Op::LoadB(tiles, b, vector), sum);
       }
     }
   }
 
-  JAX_EXT_INLINE void Finish(const Tiles<T>& tiles, int64_t first_row) {
-    if (const T* scales = tiles.scales) {
-      ForEachSum([=](Vector<T>& sum, int, int column) { sum *= Load(scales + column); });
-    }
-    if (tiles.addend.data) {
-      const int64_t stride = tiles.addend.stride;
-      const T* addend = tiles.addend.data + first_row * stride;
-      if (const T* scales = tiles.addend_scales) {
-        ForEachSum([=](Vector<T>& sum, int row, int column) {
-          sum = MultiplyAdd(Load(addend + row * stride + column), Load(scales + column), sum);
-        });
-      } else {
-        ForEachSum([=](Vector<T>& sum, int row, int column) {
-          sum += Load(addend + row * stride + column);
-        });
-      }
-    }
-    const int64_t stride = tiles.c.row_stride;
-    T* c = tiles.c.data + first_row * stride;
-    ForEachSum([=](Vector<T>& sum, int row, int column) { Store(c + row * stride + column, sum); });
-  }
-
-  // Calls function(sum, row, column).
-  template <class Function>
-  JAX_EXT_INLINE void ForEachSum(const Function& function) {
-    JAX_EXT_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      JAX_EXT_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) {
-        function(sums_[row][vector], row, vector * kLanes<T>);
-      }
-    }
-  }
-
-  Vector<T> sums_[Height][kVectors];
+  TileSums<T, Height, kVectors> sums_;
 };
 
-// The code for each size of tile that `Op` has.
 template <class Op>
-class OuterProducts {
-  using T = typename Op::Sum;
-
- public:
-  // Writes all the columns of the tiles, whether they are wanted or not.
-  static JAX_EXT_INLINE void Multiply(const Tiles<T>& tiles) {
-    static constexpr OuterProducts kTable(std::make_integer_sequence<int, Op::kSizes.tallest>{});
-    kTable.functions_[tiles.height - 1][tiles.width / Op::kSizes.group - 1](tiles);
-  }
-
- private:
-  template <int... Row>
-  constexpr explicit OuterProducts(std::integer_sequence<int, Row...>) {
-    (FillRow<Row>(std::make_integer_sequence<int, Op::kSizes.widest[Row]>{}), ...);
-  }
-  template <int Row, int... Column>
-  constexpr void FillRow(std::integer_sequence<int, Column...>) {
-    ((functions_[Row][Column] = OuterProductTile<Op, Row + 1, Column + 1>::Run), ...);
-  }
-
-  void (*functions_[Op::kSizes.tallest][Op::kSizes.widest[0]])(const Tiles<T>&) = {};
-};
+using OuterProducts = TileTable<OuterProductTile, Op>;
 
 }  // namespace jax_ext::JAX_EXT_ISA

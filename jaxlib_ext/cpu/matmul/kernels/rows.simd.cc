@@ -71,8 +71,7 @@ extern constexpr auto kBfloat16Rows = InPlace<float, Bfloat16>(Type::kBfloat16);
 extern constexpr auto kFloat16Rows = InPlace<float, Float16>(Type::kFloat16);
 extern constexpr auto kDoubleRows = InPlace<double, Native<double>>(Type::kFloat64);
 
-extern constexpr auto kFloatPacked =
-    Packed<float>(SetOf(Type::kFloat32) | SetOf(Type::kBfloat16) | SetOf(Type::kFloat16));
+extern constexpr auto kFloatPacked = Packed<float>(kFloatingTypes);
 extern constexpr auto kDoublePacked = Packed<double>(SetOf(Type::kFloat64));
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -1,0 +1,97 @@
+// jax_ext/_src/dense/rounding.py defines the rule, and this gives the same integers.
+#include "jaxlib_ext/cpu/matmul/rounding.h"
+
+#include "jaxlib_ext/cpu/simd/shuffle.h"
+
+namespace jax_ext::JAX_EXT_ISA {
+namespace {
+
+constexpr int kRuns = kLanes<float>;  // That are measured together, one in each lane.
+constexpr int32_t kInfinityBits = 0x7f800000, kLeastPeakBits = 0x04000000;
+constexpr int32_t kUpperHalf = -0x10000;
+// Adding this rounds to a whole number, and leaves that in the lowest bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Where a run is read from, and where its integers and its summary go.
+struct Run {
+  const char* row;
+  Range inputs;
+  char *integers, *summary;
+};
+
+// The bits of a magnitude order as an integer does, with infinity and then NaN on top.
+constexpr auto LargerBits = [](Integers a, Integers b) { return a > b ? a : b; };
+
+template <class Format>
+JAX_EXT_INLINE void RoundRuns(Format format, const Run* runs, int count) {
+  Integers lanes[kRuns];
+  for (int i = 0; i < kRuns; ++i) {
+    Integers peaks = {};
+    if (i < count) {
+      const Run& run = runs[i];
+      EachVector<float>(run.inputs.size(), [&](int64_t at, int64_t end) {
+        const auto values = Read(format, run.row, run.inputs.begin + at, run.inputs.begin + end);
+        peaks = LargerBits(peaks, BitCast<Integers>(values) & INT32_MAX);
+      });
+    }
+    lanes[i] = peaks;
+  }
+  const Integers peaks = ReduceEach<int32_t>(lanes, LargerBits);
+  const Integers is_finite = peaks < kInfinityBits;
+  const Integers bounded = is_finite ? LargerBits(peaks, Splat(kLeastPeakBits)) : Splat(INT32_MAX);
+  const Vector<float> quotients = 126 / BitCast<Vector<float>>(bounded & kUpperHalf);
+  const auto factors =
+      BitCast<Vector<float>>(is_finite & (BitCast<Bits<float>>(quotients) + 0x8000) & kUpperHalf);
+
+  for (int i = 0; i < kRuns; ++i) {
+    Bits<float> sums = {};
+    if (i < count) {
+      const Run& run = runs[i];
+      const Vector<float> factor = Splat(factors[i]);
+      const auto put = [&](int64_t at, Vector<float> values) __attribute__((always_inline)) {
+        const Bits<float> integers =
+            BitCast<Bits<float>>(values * factor + kRounder) - BitCast<uint32_t>(kRounder);
+        sums += integers;
+        const auto bytes = LowestBytes(integers);
+        std::memcpy(run.integers + at, &bytes, sizeof bytes);
+      };
+      const int64_t size = run.inputs.size();
+      EachVector<float>(size, [&](int64_t at, int64_t end) __attribute__((always_inline)) {
+        put(at, Read(format, run.row, run.inputs.begin + at, run.inputs.begin + end));
+      });
+      for (int64_t at = Padded<float>(size); at % kInputGrain; at += kLanes<float>)
+        put(at, Splat(0.f));
+    }
+    // A run that is not finite has any integers. Its scale of NaN hides them.
+    lanes[i] = BitCast<Integers>(sums) & is_finite[i];
+  }
+  const Integers negated = -SumEach<int32_t>(lanes);
+  const Vector<float> scales = is_finite ? 1 / factors : Splat(__builtin_nanf(""));
+  for (int i = 0; i < count; ++i) {
+    const RunSummary summary{scales[i], negated[i]};
+    std::memcpy(runs[i].summary, &summary, sizeof summary);
+  }
+}
+
+}  // namespace
+
+void RoundRows(StoredRows from, int64_t run_length, Rows<float> to) {
+  WithFormat<float>(from.type, [&](auto format) {
+    Run runs[kRuns];
+    int count = 0;
+    for (int64_t row = 0; row < from.count; ++row) {
+      char* integers = reinterpret_cast<char*>(to.data + row * to.stride);
+      char* summary = integers + IntegerWords(from.width) * sizeof(float);
+      for (int64_t first = 0; first < from.width; first += run_length) {
+        const Range inputs{first, Min(from.width, first + run_length)};
+        runs[count++] = {from[row], inputs, integers + first, summary};
+        summary += sizeof(RunSummary);
+        if (count < kRuns && (row + 1 < from.count || inputs.end < from.width)) continue;
+        RoundRuns(format, runs, count);
+        count = 0;
+      }
+    }
+  });
+}
+
+}  // namespace jax_ext::JAX_EXT_ISA
