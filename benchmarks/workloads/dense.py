@@ -3,6 +3,7 @@
 import dataclasses
 from types import ModuleType
 
+import jax
 import numpy as np
 
 import jax_ext
@@ -15,6 +16,8 @@ class Dense:
   input_size: int
   output_size: int
   storage: str = "float32"
+  activations: str | None = None  # What they are rounded to.
+  dtype: str = "float32"  # Of the inputs.
 
   @property
   def name(self) -> str:
@@ -24,17 +27,19 @@ class Dense:
     """The rows, the matrix and the bias."""
     random = np.random.default_rng(0)
     shapes = (self.rows, self.input_size), (self.input_size, self.output_size), (self.output_size,)
-    return [random.standard_normal(shape, np.float32) for shape in shapes]
+    return [random.standard_normal(shape, np.float32).astype(self.dtype) for shape in shapes]
 
   def ours(self, package: ModuleType = jax_ext) -> Contender:
     x, matrix, bias = self.inputs()
-    return jitted(package.nn.linear, x, package.nn.prepare_weights(matrix, self.storage), bias)
+    options = {"activations": self.activations} if self.activations else {}
+    weights = package.nn.prepare_weights(matrix, self.storage, **options)
+    return jitted(package.nn.linear, x, weights, bias)
 
   def flops(self) -> float:
     return 2.0 * self.rows * self.input_size * self.output_size
 
   def memory_traffic(self) -> float:
-    return self.input_size * self.output_size * np.dtype(self.storage).itemsize
+    return self.input_size * self.output_size * jax.dtypes.itemsize_bits(self.storage) / 8
 
 
 NAMED = (

@@ -39,6 +39,9 @@ class Recurrent:
   cell: str = "LSTM"
   training: bool = False
   storage: str | None = None  # If given, our weights are prepared in it.
+  activations: str | None = None  # What prepared weights have them rounded to.
+  dtype: str = "float32"  # Of the weights, the inputs and the cotangent.
+  precision: jax.lax.PrecisionLike = None
 
   @property
   def sizes(self) -> tuple[int, int, int]:
@@ -49,7 +52,8 @@ class Recurrent:
     return self.directions == 2
 
   def layer(self, package: ModuleType = jax_ext) -> jax_ext.rnn.LSTM | jax_ext.rnn.GRU:
-    return getattr(package.rnn, self.cell)(*self.sizes, bidirectional=self.bidirectional)
+    layer_class = getattr(package.rnn, self.cell)
+    return layer_class(*self.sizes, bidirectional=self.bidirectional, precision=self.precision)
 
   def inputs(self) -> Inputs:
     random = np.random.default_rng(0)
@@ -67,6 +71,7 @@ class Recurrent:
       lengths[0] = self.steps
     bound = self.hidden_size**-0.5  # As `init` draws them, which XLA would have to compile.
     weights = random.uniform(-bound, bound, self.layer().num_params).astype(np.float32)
+    weights, x, cotangent = (array.astype(self.dtype) for array in (weights, x, cotangent))
     return Inputs(weights, x, tuple(states), lengths, cotangent)
 
   def unpack(self, weights: np.ndarray) -> Parts:
@@ -103,7 +108,10 @@ class Recurrent:
     ) -> PyTree:
       return layer(weights, x, states if self.cell == "LSTM" else states[0], lengths)
 
-    weights = layer.prepare(inputs.weights, self.storage) if self.storage else inputs.weights
+    options = {"activations": self.activations} if self.activations else {}
+    weights = inputs.weights
+    if self.storage:
+      weights = layer.prepare(weights, self.storage, **options)
     return self.in_jax(run, weights, inputs)
 
   def flops(self) -> float:

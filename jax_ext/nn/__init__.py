@@ -6,9 +6,11 @@ from jax_ext._src.attention.buckets import t5_relative_bias as t5_relative_bias
 from jax_ext._src.attention.merge import merge_attention as merge_attention
 from jax_ext._src.attention.paged import paged_attention as paged_attention
 from jax_ext._src.attention.ring import ring_attention as ring_attention
-from jax_ext._src.dense.api import PreparedWeights as PreparedWeights
 from jax_ext._src.dense.api import linear as linear
-from jax_ext._src.dense.api import prepare_weights as prepare_weights
+from jax_ext._src.dense.weights import PreparedWeights as PreparedWeights
+from jax_ext._src.dense.weights import QuantizedWeights as QuantizedWeights
+from jax_ext._src.dense.weights import prepare_quantized as prepare_quantized
+from jax_ext._src.dense.weights import prepare_weights as prepare_weights
 from jax_ext._src.kv_cache.api import update_cache as update_cache
 from jax_ext._src.kv_cache.api import update_pages as update_pages
 from jax_ext._src.linear_recurrence.api import linear_attention as linear_attention

@@ -34,5 +34,6 @@ from jax_ext._src.recurrent.layers import GRU as GRU
 from jax_ext._src.recurrent.layers import LSTM as LSTM
 from jax_ext._src.recurrent.layers import Elman as Elman
 from jax_ext._src.recurrent.prepared import PreparedLayers as PreparedLayers
+from jax_ext._src.recurrent.prepared import QuantizedLayers as QuantizedLayers
 
 _public.publish(__name__)

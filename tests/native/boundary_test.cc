@@ -59,7 +59,11 @@ bool Damage(Random& random, Invocation& call) {
 const Test damaged_calls("damaged_calls", [](Random& random) {
   const auto prepared = [](Random& random) {
     Array flat;
-    return DrawPreparedRecurrent(random, flat);
+    Training training = DrawPreparedRecurrent(random, flat);
+    if (training.forward.attributes.count("rounds")) {
+      training.forward.attributes["rounds"] = random.Chance(50);
+    }
+    return training;
   };
   const Training training =
       random.Of({DrawAttention, DrawAttention, DrawRecurrent, DrawRecurrent, DrawDense, +prepared,

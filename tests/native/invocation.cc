@@ -11,9 +11,9 @@ namespace {
 
 // In the order of `Type`.
 constexpr XLA_FFI_DataType kXlaTypes[] = {
-    XLA_FFI_DataType_PRED, XLA_FFI_DataType_S32, XLA_FFI_DataType_U32,
-    XLA_FFI_DataType_BF16, XLA_FFI_DataType_F16, XLA_FFI_DataType_F32,
-    XLA_FFI_DataType_F64,  XLA_FFI_DataType_S8,  XLA_FFI_DataType_C64};
+    XLA_FFI_DataType_PRED, XLA_FFI_DataType_S32,  XLA_FFI_DataType_U32, XLA_FFI_DataType_BF16,
+    XLA_FFI_DataType_F16,  XLA_FFI_DataType_F32,  XLA_FFI_DataType_F64, XLA_FFI_DataType_S8,
+    XLA_FFI_DataType_C64,  XLA_FFI_DataType_C128, XLA_FFI_DataType_U8};
 
 template <class To, class From>
 To Reinterpret(From from) {

@@ -1,7 +1,7 @@
 // The recurrent kernels against plain loops, for every cell.
 #include <cmath>
 
-#include "tests/native/invocation.h"
+#include "tests/native/stored_matrix.h"
 
 namespace jax_ext::testing {
 namespace {
@@ -234,23 +234,22 @@ Training DrawPreparedRecurrent(Random& random, Array& flat) {
   Arrays& operands = training.forward.operands;
   flat = operands.extract("weights").mapped();
   const Model model(training.forward);
-  const Type type = random.Of({Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8});
-  Array panels(type, {0, 16}), scales(Type::kFloat32, {0, 16});
+  StoredFormat format = DrawFormat(random);
+  // A state that is a little off can round another way, so no oracle can follow it for long.
+  format.rounds = false;
+  training.forward.attributes.merge(format.ToAttributes());
   auto next = flat.values.begin();
   const auto add = [&](int64_t inputs, int64_t outputs) {
-    const Dims dims{CeilDiv(outputs, 16), inputs, 16};
     const double size = 1 / std::sqrt(model.units + model.inputs + 8.0);
-    const bool scaled = type == Type::kInt8;
-    const Array values = scaled ? Array::Integers(random, type, dims, -127, 127)
-                                : Array::Uniform(random, type, dims, size);
-    const Array factors = Array::Uniform(random, Type::kFloat32, {dims[0], 16}, size / 127);
+    const Arrays arrays = format.Draw(random, [] { return 1; }, inputs, outputs, size);
+    const StoredMatrix matrix(arrays, training.forward.attributes);
     for (int64_t j = 0; j < outputs; ++j) {
-      for (int64_t i = 0; i < inputs; ++i)
-        *next++ = values(j / 16, i, j % 16) * (scaled ? factors(j / 16, j % 16) : 1);
+      for (int64_t i = 0; i < inputs; ++i) *next++ = matrix(0, i, j);
     }
-    for (auto [all, part] : {std::pair{&panels, &values}, {&scales, &factors}}) {
-      all->values.insert(all->values.end(), part->values.begin(), part->values.end());
-      all->dims[0] = all->values.size() / 16;
+    for (const auto& [name, part] : arrays) {
+      Array& all = operands.try_emplace(name, part.type, Dims{0, part.dims.back()}).first->second;
+      all.values.insert(all.values.end(), part.values.begin(), part.values.end());
+      all.dims[0] = all.values.size() / all.dims[1];
     }
   };
   for (int64_t index = 0; index < model.layers * model.directions; ++index) {
@@ -258,8 +257,6 @@ Training DrawPreparedRecurrent(Random& random, Array& flat) {
     add(model.outputs, model.rows);
     if (model.cell == "lstm_projected") add(model.units, model.outputs);
   }
-  operands["panels"] = panels;
-  if (type == Type::kInt8) operands["scales"] = scales;
   if (model.biases) {
     operands["biases"] = {flat.type, {flat.values.end() - next}};
     operands["biases"].values.assign(next, flat.values.end());

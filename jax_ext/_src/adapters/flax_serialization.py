@@ -23,7 +23,7 @@ def _from_state(template: Any, state: dict[str, Any]) -> Any:
 
 
 def _register(name: str) -> None:
-  for cls in pytrees.Prepared.__subclasses__():
+  for cls in pytrees.CLASSES:
     sys.modules[name].register_serialization_state(cls, _to_state, _from_state, override=True)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.recurrent import layers
-from jax_ext._src.recurrent.layers import Layers, PreparedLayers
+from jax_ext._src.recurrent.layers import Layers, PreparedStack
 from jax_ext._src.recurrent.stack_weights import Weights
 
 # It may hold bfloat16 too, for which NumPy's annotations have no name.
@@ -46,7 +46,7 @@ def split_by_layer(
     if (actual := getattr(layer, field, value)) != value:
       raise ValueError(f"layer: expected {field}={value}, as {format_name} has it, got {actual}")
   layout = layers.layout_of(layer)
-  if isinstance(weights, PreparedLayers):
+  if isinstance(weights, PreparedStack):
     weights = layer.pack(weights)
   if isinstance(weights, Mapping):  # Only checked by JAX, which may round float64.
     flat = _concatenated([np.asarray(weights[name]) for name in layout.named(weights)])

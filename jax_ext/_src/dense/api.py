@@ -1,19 +1,18 @@
 """Dense layers for inference, on weights that are packed once and may be narrowed."""
 
-import dataclasses
 import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jax_ext._src import checks
 from jax_ext._src.dense import reference, storage
 from jax_ext._src.dense.backends import cpu
 from jax_ext._src.dense.problem import Problem
-from jax_ext._src.dense.pytrees import Label, Prepared, stored_pytree
+from jax_ext._src.dense.weights import PreparedMatrix, operands
 from jax_ext._src.fused import primitives
 from jax_ext._src.fused.operation import Arrays, Operation
 from jax_ext._src.fused.precision import in_force
@@ -23,81 +22,9 @@ Implementation = Literal["xla", "cpu"]
 DENSE = Operation("dense", reference.multiply, (cpu.Cpu(),))
 
 
-@stored_pytree("jax_ext.nn")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class PreparedWeights(Prepared):
-  """A matrix as :func:`prepare_weights` stores it. It is a pytree, and valid on any device.
-
-  Examples:
-    >>> weights = nn.prepare_weights(jnp.array([[1.0, 0.1234]]), jnp.bfloat16)
-    >>> weights.shape, weights.unpack().tolist()
-    ((1, 2), [[1.0, 0.12353515625]])
-  """
-
-  _ARRAYS = "panels_v1", "scales"
-
-  panels_v1: jax.Array  # A checkpoint keeps only the arrays' names, so this one has the version.
-  scales: jax.Array | None
-  outputs: int
-  given_type: str
-  version: int = storage.VERSION
-  label: Label = Label()
-
-  def _purpose(self) -> str:
-    return f"outputs {self.outputs}"
-
-  @property
-  def shape(self) -> tuple[int, ...]:
-    """That of the matrix."""
-    *leading, _, inputs, _ = self.panels_v1.shape
-    return (*leading, inputs, self.outputs)
-
-  def unpack(self) -> jax.Array:
-    """The rounded matrix, in the type that it was given in or, for int8, at least float32."""
-    storage.check_version(self)
-    dtype = jax.dtypes.canonicalize_dtype(self.given_type)
-    return _unpack(self.panels_v1, self.scales, self.outputs, dtype)
-
-  def __repr__(self) -> str:
-    if getattr(self.panels_v1, "ndim", 0) < 3:  # JAX puts other things in a pytree's place.
-      return f"PreparedWeights({self.panels_v1!r}, {self.scales!r})"
-    return f"PreparedWeights({self.given_type}{list(self.shape)} in {self.panels_v1.dtype})"
-
-
-_pack = jax.jit(storage.pack, static_argnums=1)
-_unpack = jax.jit(storage.unpack, static_argnums=(2, 3))
-
-
-def prepare_weights(matrix: ArrayLike, dtype: DTypeLike | None = None) -> PreparedWeights:
-  """Packs a matrix once for :func:`linear`, in fewer bits if asked.
-
-  Args:
-    matrix: ``(inputs, outputs)``. Leading axes stack layers, for :func:`jax.lax.scan` or
-      :func:`jax.vmap` to take apart.
-    dtype: the storage: None for the matrix's own type, float32, bfloat16, float16, or int8 with a
-      scale for each output. Values that it cannot hold raise ``ValueError``; where the matrix is
-      traced, the outputs that they feed are NaN instead. With None, a float8 matrix is stored in
-      bfloat16, which holds it exactly.
-
-  Returns:
-    The prepared weights. Their ``unpack()`` gives the rounded matrix.
-
-  Examples:
-    >>> nn.prepare_weights(jnp.ones((576, 1536)), jnp.int8)
-    PreparedWeights(float32[576, 1536] in int8)
-  """
-  matrix = checks.floating_array("matrix", matrix)
-  if matrix.ndim < 2:
-    raise ValueError(f"matrix: expected shape (inputs, outputs), got {matrix.shape}")
-  stored = storage.checked_type(dtype, matrix.dtype)
-  panels, scales, fits = _pack(matrix, stored)
-  storage.check_fits("matrix", fits, stored)
-  return PreparedWeights(panels, scales, matrix.shape[-1], matrix.dtype.name)
-
-
 def linear(
   x: ArrayLike,
-  weights: PreparedWeights | ArrayLike,
+  weights: PreparedMatrix | ArrayLike,
   bias: ArrayLike | None = None,
   *,
   implementation: Implementation | None = None,
@@ -105,10 +32,12 @@ def linear(
   """``x @ weights + bias``, summed in float32 or wider whatever the weights are stored in.
 
   Derivatives reach ``x`` and ``bias``. Asking for that of prepared weights raises ``TypeError``.
+  They pass straight through any rounding of the activations.
 
   Args:
     x: ``(..., inputs)``.
-    weights: from :func:`prepare_weights`. An ordinary ``(inputs, outputs)`` matrix is left to XLA.
+    weights: from :func:`prepare_weights` or :func:`prepare_quantized`. An ordinary
+      ``(inputs, outputs)`` matrix is left to XLA.
     bias: ``(outputs,)``, or None.
     implementation: None for the best on the platform, ``"cpu"`` for the CPU kernel, or ``"xla"``
       for plain JAX. One that cannot serve raises ``ValueError``.
@@ -125,7 +54,7 @@ def linear(
   if bias is not None:
     arrays["bias"] = checks.floating_array("bias", bias)
   chosen = DENSE.implementation(implementation)
-  if not isinstance(weights, PreparedWeights):
+  if not isinstance(weights, PreparedMatrix):
     if implementation == "cpu":
       raise ValueError("implementation='cpu' cannot serve this call: the weights are not prepared")
     matrix = checks.floating_array("weights", weights)
@@ -133,11 +62,14 @@ def linear(
       raise ValueError(f"weights: expected shape (inputs, outputs), got {matrix.shape}")
     _check_sizes(arrays, *matrix.shape)
     return _with_plain_weights(matrix, **arrays)
-  storage.check_version(weights)
-  inputs, count = weights.shape[-2], storage.panel_count(weights.outputs)
-  stored = storage.operands(weights, (count, inputs, storage.WIDTH), count)
-  _check_sizes(arrays, inputs, weights.outputs)
-  problem = Problem(padding=-weights.outputs % storage.WIDTH, precision=in_force(None))
+  stored = operands(weights)
+  _check_sizes(arrays, *weights.shape)
+  problem = Problem(
+    padding=-weights.outputs % storage.WIDTH,
+    precision=in_force(None),
+    quantization=weights._quantization(),
+    run_length=weights._run_length(),
+  )
   dtype = common_type(*arrays.values(), np.zeros(0, jnp.dtype(weights.given_type)))
   return _with_prepared_weights(chosen, problem, dtype, arrays, stored)
 
@@ -164,8 +96,8 @@ def _with_plain_weights(
 def _with_prepared_weights(
   chosen: str | None, problem: Problem, dtype: np.dtype, arrays: Arrays, stored: Arrays
 ) -> jax.Array:
-  wide = {
-    name: arrays[name].astype(compute_type(dtype)) for name in ("x", "bias") if name in arrays
-  }
-  operands = wide | jax.tree.map(storage.frozen, stored)
-  return primitives.run(DENSE, chosen, problem, operands)["y"].astype(dtype)
+  wide = {name: array.astype(compute_type(dtype)) for name, array in arrays.items()}
+  if arrays["x"].dtype == dtype == jnp.bfloat16:  # Some processors multiply in this type.
+    wide["x"] = arrays["x"]
+  frozen = jax.tree.map(storage.frozen, stored)
+  return primitives.run(DENSE, chosen, problem, wide | frozen)["y"].astype(dtype)

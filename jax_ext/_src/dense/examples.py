@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jax_ext._src.dense.api import Implementation, linear, prepare_weights
+from jax_ext._src.dense.api import Implementation, linear
+from jax_ext._src.dense.weights import prepare_weights
 from jax_ext._src.fused.operation import Example
 
 
@@ -24,6 +25,6 @@ def _multiply(
 def examples() -> Iterator[Example]:
   random = np.random.default_rng(0)
   matrix = random.standard_normal((70, 100))
-  for stored, rows in (("int8", 2), ("bfloat16", 29), ("float16", 1), ("float32", 7)):
+  for stored, rows in (("int8", 2), ("bfloat16", 29), ("float16", 1), ("float32", 7), ("int4", 3)):
     arrays = [random.standard_normal((2, rows, 70)), random.standard_normal(100)]
     yield Example(f"stored in {stored}", functools.partial(_multiply, matrix, stored), arrays, 1)

@@ -15,6 +15,9 @@ from typing import ClassVar, TypeVar
 
 import jax
 
+from jax_ext._src.dense import rounding
+from jax_ext._src.dense.quantization import Quantization
+
 
 @dataclasses.dataclass(frozen=True)
 class Label:
@@ -52,18 +55,37 @@ class Prepared(abc.ABC):
   """What the classes of prepared weights share. Each is a frozen dataclass."""
 
   _ARRAYS: ClassVar[tuple[str, ...]]  # The fields that hold an array or None. They come first.
-  panels_v1: jax.Array
-  scales: jax.Array | None
+  given_type: str
+  version: int
   label: Label
 
   @abc.abstractmethod
   def _purpose(self) -> str:
     """What they were prepared for. Checkpoints hold this text, so it must not change."""
 
+  @abc.abstractmethod
+  def _matrices(self) -> dict[str, jax.Array]:
+    """The arrays that hold the matrices, by their names as a call's operands."""
+
+  @abc.abstractmethod
+  def _storage(self) -> str:
+    """For people to read."""
+
+  def _types(self) -> str:
+    """All that a restored array's meaning depends on. Checkpoints hold this text too."""
+    return self._storage()
+
+  def _quantization(self) -> Quantization | None:
+    return None
+
+  def _run_length(self) -> int | None:
+    """That of `rounding.rounded`, if the activations are rounded."""
+    return None
+
   def __post_init__(self) -> None:
     # A label that is there stays, because JAX and Orbax put other things in the arrays' places.
-    if not self.label.text and hasattr(self.panels_v1, "dtype"):
-      text = re.sub(r"\W+", "_", f"{self.panels_v1.dtype} {self._purpose()}")
+    if not self.label.text and all(hasattr(x, "dtype") for x in self._matrices().values()):
+      text = re.sub(r"\W+", "_", f"{self._types()} {self._purpose()}")
       vars(self)["label"] = Label(text)
 
   def __getstate__(self) -> dict[str, object]:
@@ -75,7 +97,49 @@ class Prepared(abc.ABC):
     self.__post_init__()
 
 
+class Version1(Prepared):
+  panels_v1: jax.Array
+  scales: jax.Array | None
+
+  def _matrices(self) -> dict[str, jax.Array]:
+    return {"panels": self.panels_v1} | ({} if self.scales is None else {"scales": self.scales})
+
+  def _storage(self) -> str:
+    return str(getattr(self.panels_v1, "dtype", self.panels_v1))
+
+
+class Version2(Prepared):
+  panels_v2: jax.Array
+  scales: jax.Array
+  zero_points: jax.Array | None
+  bits: int
+  group_size: int | None
+  activations: str | None
+
+  def _matrices(self) -> dict[str, jax.Array]:
+    arrays = {"panels": self.panels_v2, "scales": self.scales}
+    return arrays | ({} if self.zero_points is None else {"zero_points": self.zero_points})
+
+  def _storage(self) -> str:
+    groups = f", groups of {self.group_size}" if self.group_size else ""
+    activations = f", {self.activations} activations" if self.activations else ""
+    return f"int{self.bits}{groups}{activations}"
+
+  def _types(self) -> str:
+    return (
+      f"int{self.bits} group {self.group_size or 'all'} scales {self.scales.dtype} "
+      f"zero points {int(self.zero_points is not None)}"
+    )
+
+  def _quantization(self) -> Quantization:
+    return Quantization(self.bits, self.group_size)
+
+  def _run_length(self) -> int | None:
+    return rounding.run_length(self.group_size) if self.activations else None
+
+
 Class = TypeVar("Class", bound=type[Prepared])
+CLASSES: list[type[Prepared]] = []  # Those that `stored_pytree` has registered.
 
 
 def stored_pytree(module: str) -> Callable[[Class], Class]:
@@ -97,6 +161,7 @@ def stored_pytree(module: str) -> Callable[[Class], Class]:
       deserialize_auxdata=lambda text: tuple(json.loads(text)),
       from_children=from_children,
     )
+    CLASSES.append(cls)
     return cls
 
   return register

@@ -2,20 +2,25 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jax_ext._src.dense import storage
+from jax_ext._src.dense import rounding, storage
 from jax_ext._src.dense.problem import Problem
 from jax_ext._src.fused.operation import Arrays
+from jax_ext._src.nn.promotion import compute_type
 
 
-def matrix(problem: Problem, operands: Arrays) -> jax.Array:
-  panels = operands["panels"]
-  outputs = panels.shape[-3] * storage.WIDTH - problem.padding
-  return storage.unpack(panels, operands.get("scales"), outputs, operands["x"].dtype)
+def matrix(problem: Problem, operands: Arrays, dtype: DTypeLike) -> jax.Array:
+  inputs = operands["x"].shape[-1]
+  outputs = operands["panels"].shape[-3] * storage.WIDTH - problem.padding
+  return storage.Matrix(operands, problem.quantization, inputs, outputs).unpack(dtype)
 
 
 def multiply(problem: Problem, operands: Arrays) -> Arrays:
-  y = jnp.dot(operands["x"], matrix(problem, operands), precision=problem.precision)
+  x = operands["x"].astype(compute_type(operands["x"].dtype))
+  if problem.run_length:
+    x = rounding.rounded(x, problem.run_length)
+  y = jnp.dot(x, matrix(problem, operands, x.dtype), precision=problem.precision)
   if "bias" in operands:
     y += jax.lax.broadcast_to_rank(operands["bias"], y.ndim)
   return {"y": y}

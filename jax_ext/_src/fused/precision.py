@@ -20,3 +20,8 @@ def is_coarse(precision: PrecisionLike) -> bool:
   """Whether `jnp.dot` may round float32 inputs, as to TF32."""
   sides = precision if isinstance(precision, tuple) else (precision,)
   return all(str(getattr(side, "name", side)).lower() in _COARSE for side in sides)
+
+
+def rounds_to_bfloat16(precision: PrecisionLike) -> bool:
+  """Whether it asks, on every device, for products of bfloat16 operands with float32 sums."""
+  return getattr(precision, "name", precision) == "BF16_BF16_F32"

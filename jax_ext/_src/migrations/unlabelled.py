@@ -39,16 +39,16 @@ def restore_unlabelled(restore: Callable[[Any], object], template: Tree) -> Tree
 
 
 def _is_prepared(node: object) -> bool:
-  return isinstance(node, pytrees.Prepared)
+  return isinstance(node, pytrees.Version1)
 
 
 def _without_label(node: object) -> object:
-  return pytrees.arrays(node) if isinstance(node, pytrees.Prepared) else node
+  return pytrees.arrays(node) if isinstance(node, pytrees.Version1) else node
 
 
 def _with_label(node: object, found: Any) -> object:
   """Puts what the file has in the place of a node of the template."""
-  if not isinstance(node, pytrees.Prepared):
+  if not isinstance(node, pytrees.Version1):
     return found
   file_is_int8, template_is_int8 = _holds_int8(found), node.scales is not None
   if file_is_int8 != template_is_int8:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.lax import logistic as sigmoid
 from jax.lax import tanh
 
+from jax_ext._src.dense import rounding
 from jax_ext._src.nn.activations.algebraic import relu
 
 State = tuple[jax.Array, ...]
@@ -25,8 +26,11 @@ class Dense:
   bias: jax.Array | None
   transposed: bool  # Whether the blocks are `(inputs, outputs)`.
   precision: jax.lax.PrecisionLike
+  run_length: int | None = None  # That of `rounding.rounded`, if `x` is rounded.
 
   def __call__(self, x: jax.Array) -> jax.Array:
+    if self.run_length:
+      x = rounding.rounded(x, self.run_length)
     formula = "...i,io->...o" if self.transposed else "...i,oi->...o"
     terms = [jnp.einsum(formula, x, block, precision=self.precision) for block in self.blocks]
     if self.bias is not None:

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext._src import checks
+from jax_ext._src.dense import storage
 from jax_ext._src.fused.precision import in_force
 from jax_ext._src.nn.promotion import common_type, compute_type
 from jax_ext._src.recurrent import cells, initialization, prepared, run, scan
 from jax_ext._src.recurrent.call import StackCall
 from jax_ext._src.recurrent.initialization import Initializer
 from jax_ext._src.recurrent.layout import Layout
-from jax_ext._src.recurrent.prepared import PreparedLayers
+from jax_ext._src.recurrent.prepared import PreparedLayers, PreparedStack, QuantizedLayers
 from jax_ext._src.recurrent.problem import Problem
 from jax_ext._src.recurrent.stack_weights import StackWeights, Weights
 
@@ -107,7 +108,14 @@ class Layers(abc.ABC, Generic[State]):
     """
     return layout_of(self).flat(self._unprepared(weights))
 
-  def prepare(self, weights: Weights, dtype: DTypeLike | None = None) -> PreparedLayers:
+  def prepare(
+    self,
+    weights: Weights,
+    dtype: DTypeLike | None = None,
+    *,
+    activations: DTypeLike | None = None,
+    group_size: int | None = None,
+  ) -> PreparedLayers | QuantizedLayers:
     """Packs weights once for inference, in fewer bits if asked.
 
     A call or a step takes the result in their place, and gives what it would on the rounded
@@ -116,15 +124,20 @@ class Layers(abc.ABC, Generic[State]):
     Args:
       weights: flat, or a dict.
       dtype: the storage of the matrices, as in :func:`jax_ext.nn.prepare_weights`: None for their
-        own type, float32, bfloat16, float16 or int8. The biases stay as they are.
+        own type, float32, bfloat16, float16, int8 or int4. The biases stay as they are.
+      activations: int8, to round the inputs and the state for each product, and multiply in
+        integers. The state itself stays in float32.
+      group_size: how many inputs share a scale, as in :func:`jax_ext.nn.prepare_weights`.
 
     Returns:
       The prepared weights, for layers of this cell and these sizes.
     """
-    return prepared.prepare(self._cell(), layout_of(self), self.pack(weights), dtype)
+    flat = self.pack(weights)
+    asked = storage.checked(flat.dtype, dtype, activations, group_size)
+    return prepared.prepare(self._cell(), layout_of(self), flat, asked)
 
   def _unprepared(self, weights: Weights) -> ArrayLike | Mapping[str, ArrayLike]:
-    if not isinstance(weights, PreparedLayers):
+    if not isinstance(weights, PreparedStack):
       return weights
     dtype = jax.dtypes.canonicalize_dtype(weights.given_type)
     return weights_of(self, weights).flat(dtype).arrays["weights"]
@@ -264,6 +277,8 @@ def apply(layer: Layers, call: StackCall) -> tuple[jax.Array, Sequence[jax.Array
     state_dtype=state_dtype,
     precision=in_force(layer.precision),
     transposed_weights=call.weights.transposed,
+    quantization=call.weights.quantization,
+    run_length=call.weights.run_length,
   )
   implementation = run.RECURRENT.implementation(layer.implementation)
   batch, steps, _ = operands["x"].shape

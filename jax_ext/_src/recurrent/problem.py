@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext._src.dense.quantization import Quantization
 from jax_ext._src.fused import operation
 from jax_ext._src.fused.operation import Arrays, Shapes
 from jax_ext._src.nn.promotion import compute_type
@@ -64,11 +65,14 @@ class Problem(operation.Problem):
   state_dtype: np.dtype  # Of the final states.
   precision: jax.lax.PrecisionLike
   transposed_weights: bool = False  # See `StackWeights.transposed`.
+  quantization: Quantization | None = None  # These two are those of `StackWeights` too.
+  run_length: int | None = None
 
   def weights(self, arrays: Arrays) -> StackWeights:
     """The weights among a call's arrays, which pass through `jit` and the primitives by name."""
     own = {name: array for name, array in arrays.items() if is_weights(name)}
-    return StackWeights(self.layout, own, mapped_axes(arrays), self.transposed_weights)
+    weights = StackWeights(self.layout, own, mapped_axes(arrays), self.transposed_weights)
+    return weights._replace(quantization=self.quantization)
 
   def outputs(self, operands: Shapes) -> Shapes:
     batch, steps, _ = operands["x"].shape

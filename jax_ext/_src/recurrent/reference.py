@@ -29,7 +29,7 @@ def run_stack(problem: Problem, operands: Arrays) -> Arrays:
   def dense(kind: str, index: int, bias: jax.Array | None = None) -> cells.Dense:
     # XLA cancels this transpose with the adapter's, as long as no loop lies between them.
     own = [block.T if weights.transposed else block for block in blocks(kind, index)]
-    product = cells.Dense(own, bias, weights.transposed, problem.precision)
+    product = cells.Dense(own, bias, weights.transposed, problem.precision, problem.run_length)
     return product if isinstance(steps, int) and steps < _STEPS_TO_JOIN else product.joined()
 
   def initial(state: str, index: int) -> jax.Array:

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ext._src.dense.quantization import Quantization
 from jax_ext._src.fused.operation import Arrays
 from jax_ext._src.recurrent import prepared
 from jax_ext._src.recurrent.cells import Cell
 from jax_ext._src.recurrent.layout import Layout
-from jax_ext._src.recurrent.prepared import PreparedLayers
+from jax_ext._src.recurrent.prepared import PreparedStack
 
 # What the public functions take.
-Weights = ArrayLike | Mapping[str, ArrayLike] | PreparedLayers
+Weights = ArrayLike | Mapping[str, ArrayLike] | PreparedStack
 
 
 class Form(enum.Enum):
@@ -32,7 +33,7 @@ class Form(enum.Enum):
   # An array for each parameter, under PyTorch's name, such as "weight_ih_l0". A framework that
   # keeps each gate's matrix apart gives blocks of rows: "weight_ih_l0_0", "weight_ih_l0_1", ...
   NAMED = enum.auto()
-  # "panels", with any "scales" and "biases", as `prepared` describes them.
+  # "panels", with any "scales", "zero_points" and "biases", as `prepared` describes them.
   PREPARED = enum.auto()
 
   @staticmethod
@@ -56,13 +57,21 @@ class StackWeights(NamedTuple):
   # Whether the matrices are transposes of what a framework stores, so that a kernel needs a copy.
   transposed: bool = False
   original_dtype: str | None = None  # The type that prepared weights had before they were packed.
+  quantization: Quantization | None = None  # For version 2 of prepared weights.
+  run_length: int | None = None  # That of `rounding.rounded`, if they ask for rounded activations.
 
   @classmethod
   def from_argument(cls, cell: Cell, layout: Layout, weights: Weights) -> "StackWeights":
     """Checks the `weights` argument of a public function."""
-    if isinstance(weights, PreparedLayers):
+    if isinstance(weights, PreparedStack):
       arrays = prepared.operands(cell, layout, weights)
-      return cls(layout, arrays, original_dtype=weights.given_type)
+      return cls(
+        layout,
+        arrays,
+        original_dtype=weights.given_type,
+        quantization=weights._quantization(),
+        run_length=weights._run_length(),
+      )
     if isinstance(weights, Mapping):
       return cls(layout, layout.named(weights))
     return cls(layout, {"weights": layout.flat(weights)})
@@ -98,10 +107,10 @@ class StackWeights(NamedTuple):
   # Changes of form. Each returns the record itself if there is nothing to do.
 
   def unprepared(self, dtype: DTypeLike) -> "StackWeights":
-    """Unpacks prepared weights to flat ones, in `dtype` or, from int8, at least float32."""
+    """Unpacks prepared weights to flat ones, in `dtype` or, from integers, at least float32."""
     if self.form is not Form.PREPARED:
       return self
-    flat = prepared.flat(self.layout, self.arrays, dtype)
+    flat = prepared.flat(self.layout, self.arrays, self.quantization, dtype)
     return self._replace(arrays={"weights": flat}, original_dtype=None)
 
   def named(self, dtype: DTypeLike) -> "StackWeights":

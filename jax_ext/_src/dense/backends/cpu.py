@@ -5,20 +5,23 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_ext._src.dense import reference
+from jax_ext._src.dense import reference, storage
 from jax_ext._src.dense.problem import Problem
 from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import Arrays, Shapes, sum_to
 
 
 def _mapped_axes(arrays: Arrays) -> int:
-  """How many leading axes `vmap` has added, before the `(panels, inputs, 16)` of the weights."""
+  """How many leading axes `vmap` has added, before the three of the panels."""
   return arrays["panels"].ndim - 3
 
 
 class Cpu(CpuBackend):
   targets = ("jax_ext_dense_forward_v1",)
   types = "float32", "bfloat16", "float16"
+
+  def attributes(self, problem: Problem) -> dict[str, object]:
+    return storage.attributes(problem.quantization, rounds=bool(problem.run_length))
 
   def forward(self, problem: Problem, operands: Arrays, results: Shapes) -> Arrays:
     # Mapped axes that share the weights join the rows, so that the weights are read once.
@@ -39,7 +42,15 @@ class Cpu(CpuBackend):
     sizes = jnp.broadcast_shapes(*(array.shape[:mapped] for array in arrays.values()))
     inner = d_y.shape[mapped:-1]
     rows = d_y.reshape(*d_y.shape[:mapped], math.prod(inner), d_y.shape[-1])
-    d_x = jnp.matmul(rows, reference.matrix(problem, arrays).mT, precision=problem.precision)
+    # With such an `x`, the cotangent has come from bfloat16 too, so this rounds nothing.
+    is_narrow = arrays["x"].dtype == arrays["panels"].dtype == jnp.bfloat16
+    dtype = arrays["x"].dtype if is_narrow else d_y.dtype
+    d_x = jnp.matmul(
+      rows.astype(dtype),
+      reference.matrix(problem, arrays, dtype).mT,
+      precision=problem.precision,
+      preferred_element_type=d_y.dtype,
+    )
     gradients = {
       "d_x": d_x.reshape(*d_x.shape[:mapped], *inner, d_x.shape[-1]),
       "d_bias": rows.sum(-2),

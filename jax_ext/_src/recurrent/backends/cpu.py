@@ -1,5 +1,6 @@
 """The recurrent layers on the CPU plugin's kernels."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src import checks
+from jax_ext._src.dense import storage
 from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import (
   Arrays,
@@ -18,6 +20,7 @@ from jax_ext._src.fused.operation import (
   primal_name,
   sum_to,
 )
+from jax_ext._src.fused.precision import rounds_to_bfloat16
 from jax_ext._src.nn.promotion import compute_type
 from jax_ext._src.recurrent.backends import flat_weights
 from jax_ext._src.recurrent.problem import Problem, mapped_axes, mapped_shape
@@ -68,6 +71,11 @@ def _mapped_alike(arrays: Iterable[jax.Array | jax.ShapeDtypeStruct], axes: int)
   return len({array.shape[:axes] for array in arrays}) <= 1
 
 
+def _reads_prepared(request: Request) -> bool:
+  weights = [array for name, array in request.operands.items() if is_weights(name)]
+  return Form.of(request.operands) is Form.PREPARED and _mapped_alike(weights, len(request.mapped))
+
+
 def _reads_in_place(problem: Problem, arrays: Arrays, results: Shapes) -> bool:
   """Whether the kernels take the weights as they come, and give their gradients so too."""
   weights = problem.weights(arrays)
@@ -82,6 +90,8 @@ class Cpu(CpuBackend):
   targets = "jax_ext_rnn_forward_v1", "jax_ext_rnn_backward_v1"
 
   def refusals(self, request: Request) -> Iterator[Refusal]:
+    if request.problem.run_length and not _reads_prepared(request):
+      yield Refusal("it rounds activations only for prepared weights that it can read in place")
     if reason := _why_plain_is_faster(request):
       yield OnlyWhenNamed(reason)
     yield from super().refusals(request)
@@ -107,7 +117,10 @@ class Cpu(CpuBackend):
 
   def attributes(self, problem: Problem) -> dict[str, object]:
     layout = problem.layout
-    return {
+    optional = storage.attributes(problem.quantization, rounds=bool(problem.run_length))
+    if rounds_to_bfloat16(problem.precision):
+      optional["bfloat16_products"] = True
+    return optional | {
       "cell": problem.cell.name,
       "layers": np.int64(layout.num_layers),
       "units": np.int64(layout.hidden_size),
@@ -120,6 +133,8 @@ class Cpu(CpuBackend):
   def forward(self, problem: Problem, operands: Arrays, results: Shapes) -> Arrays:
     if not _reads_in_place(problem, operands, results):
       operands = flat_weights.operands(problem, operands)
+    if Form.of(operands) is not Form.PREPARED:
+      problem = dataclasses.replace(problem, quantization=None)
     return super().forward(problem, operands, results)
 
   def backward(self, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
@@ -131,7 +146,10 @@ class Cpu(CpuBackend):
       if not is_weights(primal_name(name)):
         unsummed[name] = jax.ShapeDtypeStruct(mapped + result.shape[axes:], result.dtype)
     # Only the forward kernel reads prepared weights.
-    if Form.of(arrays) is not Form.PREPARED and _reads_in_place(problem, arrays, unsummed):
+    if Form.of(arrays) is Form.PREPARED:
+      arrays = flat_weights.operands(problem, arrays)
+    problem = dataclasses.replace(problem, quantization=None)
+    if _reads_in_place(problem, arrays, unsummed):
       gradients = super().backward(problem, arrays, unsummed)
     else:
       gradients = flat_weights.backward(super().backward, problem, arrays, unsummed)

@@ -34,6 +34,7 @@ _SUPPORTED_OPERANDS = "x", "h_0", "c_0", "lengths"
 _SUPPORTED_SETTINGS = (
   "cell",
   "layout",
+  "quantization",
   "reverse",
   "dtype",
   "state_dtype",
