@@ -61,6 +61,26 @@ FAULTS = (
     "scales + block.columns.begin",
     "scales + offset",
   ),
+  ("tiny pieces flushed", "matmul/kernels/amx_floats.simd.cc", "= 0x1p24f;", "= 1;"),
+  (
+    "an infinity split",
+    "matmul/kernels/amx_floats.simd.cc",
+    "(not_finite)) != 0)",
+    "(not_finite)) == 1)",
+  ),
+  (
+    "a piece left out",
+    "matmul/kernels/amx.simd.cc",
+    "Max(a.pieces, b.pieces) - 1",
+    "Max(a.pieces, b.pieces) / 2",
+  ),
+  (
+    "tiles not configured",
+    "matmul/kernels/amx.simd.cc",
+    "unit.Configure(kWholeTiles)",
+    "unit.Release()",
+  ),
+  ("panels cut by the threads", "attention/forward.simd.cc", "kernel_.sums_step_by_step", "true"),
   (
     "a relative bias off by one",
     "attention/relative.h",

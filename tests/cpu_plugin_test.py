@@ -85,12 +85,19 @@ class LoadingTest(harness.TestCase):
     """Otherwise the runs on each of them would prove nothing."""
     x = np.random.default_rng(0).standard_normal((1, 64, 1, 40)).astype(jnp.bfloat16)
 
-    def signature():
-      _, log_sum_exp = nn.dot_product_attention(x, x, x, return_residual=True)
-      return _cpu.spin_multiply_adds(1), np.asarray(log_sum_exp).tobytes()
+    def signature(name):
+      with harness.instruction_set(name):
+        _, log_sum_exp = nn.dot_product_attention(x, x, x, return_residual=True)
+        return _cpu.spin_multiply_adds(1), np.asarray(log_sum_exp).tobytes()
 
-    signatures = [signature() for _ in harness.variants("cpu")]
+    # AMX may well give the bits of its emulation.
+    signatures = [signature(name) for name in harness.distinct_instruction_sets() if name != "amx"]
     self.assertLen(set(signatures), len(signatures))
+
+  def test_amx_runs_only_by_name(self):
+    self.assertNotIn("amx", _cpu.supported_instruction_sets()[0])
+    with harness.instruction_set("amx_emulated"):
+      self.assertEqual(_cpu.instruction_set(), "amx_emulated")
 
   @absltest.skipUnless(sys.platform == "linux", "it reads the symbols of an ELF file")
   def test_wide_instructions_stay_in_their_own_namespaces(self):

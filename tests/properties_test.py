@@ -15,7 +15,6 @@ from absl.testing import absltest
 from hypothesis import strategies as st
 
 from jax_ext import nn
-from jaxlib_ext import _cpu
 from tests.support import harness, strategies
 from tests.support.strategies import SEEDS
 
@@ -23,7 +22,7 @@ CASES = int(os.environ.get("JAX_EXT_TEST_CASES", 480))
 FAMILY = 8  # Cases for each compiled program.
 THREADS = 1, 2, 3, 64
 WIDE = st.sampled_from([np.float32, np.float64])
-MACHINES = st.tuples(st.sampled_from(_cpu.supported_instruction_sets()), st.sampled_from(THREADS))
+MACHINES = st.tuples(st.sampled_from(harness.distinct_instruction_sets()), st.sampled_from(THREADS))
 
 
 def given(examples, *drawn):
@@ -85,7 +84,7 @@ class AccuracyTest(harness.TestCase):
       for seed in range(first_seed, first_seed + FAMILY):
         case = family(seed)
         answers = case.expected(narrow), case.expected(wide)
-        for name in _cpu.supported_instruction_sets():
+        for name in harness.distinct_instruction_sets():
           ours = on((name, THREADS[seed % len(THREADS)]), run, case)
           for path, found in jax.tree.leaves_with_path(jax.tree.map(errors, ours, *answers)):
             own[name, jax.tree_util.keystr(path)].append(found)

@@ -164,7 +164,7 @@ const Test overflow("sums_that_overflow", [](Random& random) {
   const float sizes[] = {1e37f, 2e-38f};
   for (int64_t i = 0; i < 2 * keys; ++i) call.operands["value"].values[i] = sizes[i % 2];
   for (double& element : call.operands["query"].values) element = 0;
-  for (const std::string& instructions : SupportedInstructionSets()) {
+  for (const std::string& instructions : InstructionSetsToTest()) {
     SelectInstructionSet(instructions);
     const std::vector<double> output = call.Run(1).at("output").values;
     Expect(output == call.Run(3).at("output").values, "the output depends on the threads");
@@ -183,7 +183,7 @@ const Test large_gradient("a_gradient_that_overflows_without_its_scale", [](Rand
   operands["value"].values = {0x1p120, 0, -0x1p120, 0};
   AddGradients(random, training);
   for (double& element : training.cotangents["d_output"].values) element = 1;
-  for (const std::string& instructions : SupportedInstructionSets()) {
+  for (const std::string& instructions : InstructionSetsToTest()) {
     SelectInstructionSet(instructions);
     const Arrays gradients = training.Backward(training.forward.Run(1)).Run(1);
     for (double element : gradients.at("d_query").values) Expect(element == 0x1p127, "d_query");

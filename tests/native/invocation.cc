@@ -239,7 +239,7 @@ void Training::Check(Random& random, const Oracle& oracle) const {
         in_terms ? Repeated(direction, gradient.dims, terms.at(name).second) : direction, slope};
   }
 
-  for (const std::string& instructions : SupportedInstructionSets()) {
+  for (const std::string& instructions : InstructionSetsToTest()) {
     SelectInstructionSet(instructions);
     const auto run = [&](const Invocation& call) {
       const Arrays alone = call.Run(1), shared = call.Run(random.Of({2, 3, 7, 64}));

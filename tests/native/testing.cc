@@ -17,6 +17,7 @@ std::map<std::string, void (*)(Random&)>& Tests() {
 }
 
 std::string running;
+int running_seed;
 
 }  // namespace
 
@@ -28,6 +29,21 @@ void Expect(bool condition, const std::string& what) {
               what.c_str());
   std::fflush(stdout);
   std::_Exit(1);
+}
+
+std::vector<std::string> InstructionSetsToTest() {
+  static const bool thorough = std::getenv("JAX_EXT_TEST_THOROUGH");
+  std::vector<std::string> names;
+  for (const std::string& name : SupportedInstructionSets()) {
+    const bool adds_only_integers = name.find("_vnni") != name.npos || name == "neon_dot";
+    if (!adds_only_integers) names.push_back(name);
+  }
+  if (thorough) return names;
+  // The emulation is the last. Each of the others rests in turn.
+  constexpr int kEvery = 5;
+  const int others = names.size() - 1;
+  names.erase(names.begin() + (running_seed % kEvery ? others : running_seed / kEvery % others));
+  return names;
 }
 
 Pool::Pool(int threads) {
@@ -75,6 +91,7 @@ int main(int count, char** arguments) {
     if (count > 2 && name != arguments[2]) continue;
     for (int seed = 0; seed < seeds; ++seed, ++finished) {
       running = name + " with seed " + std::to_string(seed);
+      running_seed = seed;
       Random random(seed);
       run(random);
     }

@@ -39,6 +39,10 @@ struct Test {
 // A failure ends the program, and names the test and its seed.
 void Expect(bool condition, const std::string& what);
 
+// The supported instruction sets that can differ in floating products. Unless JAX_EXT_TEST_THOROUGH
+// is set, the emulation of AMX gets a share of the seeds, and for those another set rests.
+std::vector<std::string> InstructionSetsToTest();
+
 // Stands in for XLA's pool. With no threads, its jobs wait until it is destroyed.
 class Pool {
  public:

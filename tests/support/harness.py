@@ -14,6 +14,7 @@ import random
 import re
 import subprocess
 import sys
+import zlib
 
 import jax
 import jax.extend.core
@@ -70,12 +71,30 @@ def strict_mode():
     yield
 
 
+def distinct_instruction_sets():
+  """Without those that only add integer products, which need rounded activations to show."""
+  return [
+    name for name in _cpu.supported_instruction_sets() if not name.endswith(("_vnni", "_dot"))
+  ]
+
+
+def _instruction_sets_for(test_id):
+  """In a quick run, a seeded fifth of tests get the emulation of AMX in place of another set."""
+  *real, emulation = distinct_instruction_sets()
+  if THOROUGH:
+    return [*real, emulation]
+  if zlib.crc32(test_id.encode()) % 5:
+    return real
+  # The default and the baseline always run.
+  return [*(name for index, name in enumerate(real) if index != 1 or name == "baseline"), emulation]
+
+
 def variants(implementation):
   """Enters each instruction set in turn for the CPU kernels, and once does nothing for others."""
   if implementation != "cpu":
     yield implementation
     return
-  for name in _cpu.supported_instruction_sets():
+  for name in _instruction_sets_for(TestCase.running):
     with instruction_set(name):
       yield name
 
@@ -149,8 +168,11 @@ def backends(function, *arguments, platform=None):
 
 
 class TestCase(parameterized.TestCase):
+  running = ""  # The name of the test in hand.
+
   def setUp(self):
     super().setUp()
+    TestCase.running = self._testMethodName
     selection.warn_once.cache_clear()
 
   def assert_close(self, actual, expected, tolerance=1e-5, label="", floor=1):

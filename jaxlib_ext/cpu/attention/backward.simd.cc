@@ -34,6 +34,8 @@ class TileGradients {
     dropout_.Assign(p_, panel());
     ReadPerRow(p_.row_max, max_);
     ReadPerRow(p_.row_sum, row_sum);
+    // Keeps the spare lanes finite. Products on AMX are much slower for those that are not.
+    Fill(row_sum + panel().rows, kWidth - panel().rows, T{1});
     ReadPerRow(p_.d_log_sum_exp, offset_);
   }
 
@@ -167,20 +169,21 @@ class Pair {
     products_.pair = &pair;
     products_.StartPair();
     const int64_t first_row = (pair.key_head * p_.queries + pair.first_query) * p_.group;
-    EachPanel<T>((pair.end_query - pair.first_query) * p_.group, [&](int64_t first, int64_t count) {
-      products_.panel.Assign(p_, pair.example, first_row + first, count);
-      if (p_.row_origin) ReadOrigins(p_, products_.panel);
-      products_.started = false;
-      EachTile(products_.panel.visible_to_any.Within({pair.first_key, pair.end_key}), kKeyTile,
-               [&](Range range) {
-                 const Tile<T> tile(p_, products_.panel, range);
-                 if (tile.keys().empty()) return;
-                 if (!products_.started) StartPanel();
-                 Differentiate(tile);
-                 products_.started = true;
-               });
-      if (p_.d.query) products_.FinishQueries();
-    });
+    EachPanel<T>((pair.end_query - pair.first_query) * p_.group, true,
+                 [&](int64_t first, int64_t count) {
+                   products_.panel.Assign(p_, pair.example, first_row + first, count);
+                   if (p_.row_origin) ReadOrigins(p_, products_.panel);
+                   products_.started = false;
+                   EachTile(products_.panel.visible_to_any.Within({pair.first_key, pair.end_key}),
+                            kKeyTile, [&](Range range) {
+                              const Tile<T> tile(p_, products_.panel, range);
+                              if (tile.keys().empty()) return;
+                              if (!products_.started) StartPanel();
+                              Differentiate(tile);
+                              products_.started = true;
+                            });
+                   if (p_.d.query) products_.FinishQueries();
+                 });
     products_.FinishPair();
   }
 

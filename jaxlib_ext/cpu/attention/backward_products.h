@@ -27,8 +27,10 @@ class PairRows {
   bool started = false;  // Whether the panel has met a tile.
 
  protected:
-  PairRows(Arena& arena, const AttentionProblem& p)
+  PairRows(Arena& arena, const AttentionProblem& p, const Microkernel<T>& kernel)
       : p_(p),
+        kernel_(kernel),
+        tile_bits_(Max(BitsFor(p.query.type), Max(BitsFor(p.key.type), BitsFor(p.value.type)))),
         stride_(Skewed<T>(p.width)),
         value_stride_(Skewed<T>(p.value_width)),
         queries_(arena, kWidth, p.width),
@@ -48,12 +50,15 @@ class PairRows {
     return rows;
   }
 
-  // sums (+)= tile rows, where `rows` are the panel's queries or its outputs' gradients.
-  void AddKeyGradients(int64_t keys, const T* tile, const StagedRows<T>& rows, int64_t width,
+  // sums (+)= tile rows, where `rows` are the panel's queries or its outputs' gradients, as
+  // copied from `source`.
+  void AddKeyGradients(int64_t keys, const T* tile, const StagedRows<T>& rows, const Tensor& source,
                        T* sums, Update update) {
-    Multiply<T>(keys, {tile, kWidth},
-                PaddedRows(rows.Finite(0), rows.stride(), panel.rows, VectorsIn<T>(width)),
-                {{sums, rows.stride()}, update}, Prefetch::InBackground(prefetcher_));
+    const int64_t vectors = VectorsIn<T>(source.dims[source.rank - 1]);
+    RightOperand<T> b = PaddedRows(kernel_, rows.Finite(0), rows.stride(), panel.rows, vectors);
+    b.bits = {tile_bits_, BitsOf(source.type)};
+    Multiply<T>(keys, {tile, kWidth}, b, {{sums, rows.stride()}, update},
+                Prefetch::InBackground(prefetcher_));
     if (!rows.finite()) rows.AddNonFiniteTransposed(keys, tile, sums);
   }
 
@@ -92,6 +97,8 @@ class PairRows {
   T KeyScale() const { return p_.scale * p_.gain / p_.early_scale; }
 
   const AttentionProblem& p_;
+  const Microkernel<T>& kernel_;  // For products with a tile.
+  int tile_bits_;
   int64_t stride_, value_stride_;
   StagedRows<T> queries_, d_outputs_;
   Prefetcher prefetcher_;
@@ -107,17 +114,20 @@ class PanelProducts : public PairRows<T> {
   using Base::pair, Base::panel;
 
   PanelProducts(Arena& arena, const PairShape& shape)
-      : Base(arena, shape.problem),
+      : Base(arena, shape.problem, PaddedKernel<T>()),
         scorer_(p_),
+        // It scores the outputs too, for the means.
+        value_scorer_(p_.value.type == p_.output.type ? p_.value.type : kTypeOf<T>,
+                      p_.d_output.type, p_.value_width, 1),
         keys_(arena, shape.keys, p_.width),
         packed_keys_(
             arena.Take<T>(scorer_.PacksToPlainCopy() ? 0 : shape.keys, scorer_.key_stride())),
-        values_(arena.Take<T>(shape.keys, value_stride_)),
+        values_(arena.Take<T>(shape.keys, value_scorer_.key_stride())),
         d_keys_(arena.Take<T>(shape.keys, stride_)),
         d_values_(arena.Take<T>(shape.keys, value_stride_)),
         queries_by_lane_(arena.Take<T>(scorer_.depth(), kWidth)),
-        d_queries_by_lane_(arena.Take<T>(Max(p_.width, p_.value_width), kWidth)),
-        d_outputs_by_lane_(arena.Take<T>(p_.value_width, kWidth)) {}
+        d_queries_by_lane_(arena.Take<T>(Max(p_.width, value_stride_), kWidth)),
+        d_outputs_by_lane_(arena.Take<T>(value_scorer_.depth(), kWidth)) {}
 
   void StartPair() { keys_.Reset(pair->first_key); }
 
@@ -128,17 +138,8 @@ class PanelProducts : public PairRows<T> {
     scorer_.PackQueries(queries, queries_by_lane_);
     const StoredRows d_outputs = this->UnpaddedRows(p_.d_output, p_.value_width, row_sum, starts);
     this->d_outputs_.Read(d_outputs, 0);
-    Pack<T>::Transposed(d_outputs, {d_outputs_by_lane_, kWidth});
-    T* outputs_by_lane = d_queries_by_lane_;
-    Pack<T>::Transposed(this->UnpaddedRows(p_.output, p_.value_width, row_sum, starts),
-                        {outputs_by_lane, kWidth});
-    panel.EachVector([&](int64_t lane) {
-      Vector<T> sum = {};
-      for (int64_t i = lane; i < p_.value_width * kWidth; i += kWidth) {
-        sum = MultiplyAdd(Load(outputs_by_lane + i), Load(d_outputs_by_lane_ + i), sum);
-      }
-      Store(mean + lane, sum);
-    });
+    value_scorer_.PackQueries(d_outputs, d_outputs_by_lane_);
+    ScoreOutputs(this->UnpaddedRows(p_.output, p_.value_width, row_sum, starts), mean);
     PrefetchRows();
   }
 
@@ -149,22 +150,22 @@ class PanelProducts : public PairRows<T> {
     scorer_.Score(keys.size(), packed, panel.vectors, queries_by_lane_, logits, prefetcher_);
   }
   void ScoreValues(Range keys, T* d_weights) {
-    Multiply<T>(keys.size(), {values_ + At(keys) * value_stride_, value_stride_},
-                PaddedRows(d_outputs_by_lane_, kWidth, p_.value_width, panel.vectors),
-                {{d_weights, kWidth}}, Prefetch::InBackground(prefetcher_));
+    value_scorer_.Score(keys.size(), Values(keys), panel.vectors, d_outputs_by_lane_, d_weights,
+                        prefetcher_);
   }
   void AddToValues(Range keys, const T* weights) {
-    this->AddKeyGradients(keys.size(), weights, this->d_outputs_, p_.value_width,
+    this->AddKeyGradients(keys.size(), weights, this->d_outputs_, p_.d_output,
                           d_values_ + At(keys) * value_stride_, Update::kAdd);
   }
   void AddToKeys(Range keys, const T* d_logits) {
-    this->AddKeyGradients(keys.size(), d_logits, this->queries_, p_.width,
+    this->AddKeyGradients(keys.size(), d_logits, this->queries_, p_.query,
                           d_keys_ + At(keys) * stride_, Update::kAdd);
   }
   void AddToQueries(Range keys, const T* d_logits) {
     const Update update = this->started ? Update::kAdd : Update::kOverwrite;
-    Multiply<T>(p_.width, {keys_.Finite(keys.begin), 1, stride_},
-                PaddedRows(d_logits, kWidth, keys.size(), panel.vectors),
+    RightOperand<T> b = PaddedRows(this->kernel_, d_logits, kWidth, keys.size(), panel.vectors);
+    b.bits = {BitsOf(p_.key.type), this->tile_bits_};
+    Multiply<T>(p_.width, {keys_.Finite(keys.begin), 1, stride_}, b,
                 {{d_queries_by_lane_, kWidth}, update}, Prefetch::InBackground(prefetcher_));
   }
 
@@ -186,6 +187,23 @@ class PanelProducts : public PairRows<T> {
  private:
   int64_t At(Range keys) const { return keys.begin - pair->first_key; }
   T* Packed(Range keys) const { return packed_keys_ + At(keys) * scorer_.key_stride(); }
+  T* Values(Range keys) const { return values_ + At(keys) * value_scorer_.key_stride(); }
+
+  // Each row's mean of its weights' gradients is its output times that output's gradient.
+  void ScoreOutputs(StoredRows outputs, T* mean) const {
+    T* spare = d_queries_by_lane_;
+    if (!value_scorer_.IsPlain()) {
+      return value_scorer_.ScoreEachRow(outputs, spare, d_outputs_by_lane_, mean);
+    }
+    Pack<T>::Transposed(outputs, {spare, kWidth});
+    panel.EachVector([&](int64_t lane) {
+      Vector<T> sum = {};
+      for (int64_t i = lane; i < p_.value_width * kWidth; i += kWidth) {
+        sum = MultiplyAdd(Load(spare + i), Load(d_outputs_by_lane_ + i), sum);
+      }
+      Store(mean + lane, sum);
+    });
+  }
 
   // Extends the range of keys that have been copied, and whose gradients have been zeroed.
   void Stage(Range needed) {
@@ -194,8 +212,7 @@ class PanelProducts : public PairRows<T> {
       const StoredRows stored = this->Stored(p_.key, keys, p_.width);
       keys_.Extend(stored, keys.begin);
       if (!scorer_.PacksToPlainCopy()) scorer_.PackKeys(stored, Packed(keys));
-      Pack<T>::Copy(this->Stored(p_.value, keys, p_.value_width),
-                    {values_ + At(keys) * value_stride_, value_stride_});
+      value_scorer_.PackKeys(this->Stored(p_.value, keys, p_.value_width), Values(keys));
       Fill(d_keys_ + At(keys) * stride_, keys.size() * stride_, T{0});
       Fill(d_values_ + At(keys) * value_stride_, keys.size() * value_stride_, T{0});
     };
@@ -216,7 +233,7 @@ class PanelProducts : public PairRows<T> {
     ListRows(prefetcher_, p_, pair->gradients.query, pair->example, own, heads);
   }
 
-  Scorer<T> scorer_;
+  Scorer<T> scorer_, value_scorer_;
   StagedRows<T> keys_;
   T *packed_keys_, *values_, *d_keys_, *d_values_;                // [key][column]
   T *queries_by_lane_, *d_queries_by_lane_, *d_outputs_by_lane_;  // [column][lane]
@@ -232,7 +249,7 @@ class FewRowProducts : public PairRows<T> {
   using Base::pair, Base::panel;
 
   FewRowProducts(Arena& arena, const PairShape& shape)
-      : Base(arena, shape.problem),
+      : Base(arena, shape.problem, FindMicrokernel<T>(Layout::kRows, kTypeOf<T>)),
         keys_(arena, kKeyTile, p_.width),
         scaled_queries_(arena.Take<T>(kLanes<T>, stride_)),
         d_queries_(arena.Take<T>(kLanes<T>, stride_)),
@@ -273,12 +290,12 @@ class FewRowProducts : public PairRows<T> {
                 {{d_weights, 1, kWidth}});
   }
   void AddToValues(Range keys, const T* weights) {
-    this->AddKeyGradients(keys.size(), weights, this->d_outputs_, p_.value_width, sums_,
+    this->AddKeyGradients(keys.size(), weights, this->d_outputs_, p_.d_output, sums_,
                           Update::kOverwrite);
     this->WriteKeys(pair->gradients.value, keys, sums_, p_.value_width, 1);
   }
   void AddToKeys(Range keys, const T* d_logits) {
-    this->AddKeyGradients(keys.size(), d_logits, this->queries_, p_.width, sums_,
+    this->AddKeyGradients(keys.size(), d_logits, this->queries_, p_.query, sums_,
                           Update::kOverwrite);
     this->WriteKeys(pair->gradients.key, keys, sums_, p_.width, this->KeyScale());
   }

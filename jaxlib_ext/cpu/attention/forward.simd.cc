@@ -39,6 +39,7 @@ class Block {
   Block(Arena& arena, const BlockShape& shape)
       : p_(shape.problem),
         scorer_(p_),
+        kernel_(PaddedKernel<T>()),
         states_(arena.Take<State>(shape.panels)),
         queries_(arena.Take<T>(shape.panels * kWidth, scorer_.depth())),
         sums_(arena.Take<T>(shape.panels * kWidth, p_.value_width)),
@@ -54,7 +55,8 @@ class Block {
     const int64_t first_row = key_head * p_.queries * p_.group + task.rows.begin;
     int64_t panels = 0;
     Range seen{0, 0};
-    EachPanel<T>(task.rows.size(), [&](int64_t first, int64_t count) {
+    // The rows that share a panel decide where its tiles start, and tasks depend on the threads.
+    EachPanel<T>(task.rows.size(), kernel_.sums_step_by_step, [&](int64_t first, int64_t count) {
       State& state = states_[panels];
       state.queries = queries_ + panels * kWidth * scorer_.depth();
       state.sums = sums_ + panels * kWidth * p_.value_width;
@@ -148,9 +150,10 @@ class Block {
       to.update = Update::kAdd;
       to.rescale = pass == Pass::kRunning ? state.softmax.rescale : nullptr;
     }
-    Multiply<T>(p_.value_width, {values_.Finite(tile.keys().begin), 1, values_.stride()},
-                PaddedRows(logits_, kWidth, count, vectors), to,
-                Prefetch::InBackground(prefetcher_));
+    RightOperand<T> weights = PaddedRows(kernel_, logits_, kWidth, count, vectors);
+    weights.bits = {BitsOf(p_.value.type), BitsFor(p_.output.type)};
+    Multiply<T>(p_.value_width, {values_.Finite(tile.keys().begin), 1, values_.stride()}, weights,
+                to, Prefetch::InBackground(prefetcher_));
     if (!values_.finite()) {
       values_.AddNonFinite(tile.keys(), state.panel.rows, spare_, sums, 1, kWidth);
     }
@@ -198,6 +201,7 @@ class Block {
 
   const AttentionProblem& p_;
   Scorer<T> scorer_;
+  const Microkernel<T>& kernel_;  // For the weighted sums.
   State* states_;
   T *queries_, *sums_, *second_sums_, *logits_, *spare_, *keys_;
   StagedRows<T> values_;

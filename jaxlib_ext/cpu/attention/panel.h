@@ -169,13 +169,13 @@ struct Panel {
 };
 
 // Calls function(first, count) for the fewest panels that cover `rows`. The strips in which they
-// are multiplied get even shares of the vectors.
+// are multiplied get even shares of the vectors, if `evenly`. Otherwise panels lie on a fixed grid.
 template <class T, class Function>
-JAX_EXT_INLINE void EachPanel(int64_t rows, const Function& function) {
+JAX_EXT_INLINE void EachPanel(int64_t rows, bool evenly, const Function& function) {
   for (int64_t first = 0; first < rows;) {
     const int64_t vectors = VectorsIn<T>(rows - first), strips = CeilDiv(vectors, kPanelVectors);
     const int64_t taken = CeilDiv(vectors * (kPanelRows<T> / kPanelWidth<T>), strips);
-    const int64_t count = Min(rows - first, taken * kLanes<T>);
+    const int64_t count = Min(rows - first, evenly ? taken * kLanes<T> : kPanelRows<T>);
     function(first, count);
     first += count;
   }

@@ -15,7 +15,9 @@ struct LargeProduct {
 };
 
 // The products run at once, so their results must not overlap. The bits do not depend on threads.
+// The operands may be rounded to `precision`.
 template <class T>
-void MultiplyLarge(const LargeProduct* products, int count, const Team& team);
+void MultiplyLarge(const LargeProduct* products, int count, const Team& team,
+                   Type precision = kTypeOf<T>);
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -31,18 +31,18 @@ class Block {
         b_(arena.Take<T>(kSlabDepth, blocking.columns)),
         c_(arena.Take<T>(blocking.rows, Skewed<T>(blocking.columns))) {}
 
-  void Run(const LargeProduct& product, Range rows, Range columns) const {
-    const int64_t depth = product.b.count, slabs = Max(1, CeilDiv(depth, kSlabDepth));
+  void Run(const LargeProduct& product, const PanelFormat<T>& format, Range rows,
+           Range columns) const {
+    const int64_t depth = product.b.count, slabs = Max(1, CeilDiv(format.Words(depth), kSlabDepth));
     const Rows<T> sums{c_, Skewed<T>(columns.size())};
-    const PanelFormat<T> format(kMaxRows);
     for (int64_t slab = 0; slab < slabs; ++slab) {
-      const Range steps = Share(depth, slabs, slab);
+      const Range steps = Share(depth, slabs, slab, format.packing->steps_in_word);
       const Panels<T> b(format, b_, steps.size(), columns.size());
       b.Fill(product.b.Block(steps, columns), {0, b.count()});
       const StoredRows a =
           product.transpose_a ? product.a.Block(steps, rows) : product.a.Block(rows, steps);
-      const int64_t stride = Skewed<T>(a.width);
-      Pack<T>::Copy(a, {a_, stride});
+      const int64_t stride = Skewed<T>(product.transpose_a ? a.width : format.Words(a.width));
+      (product.transpose_a ? format.packing->pack_steps : format.packing->pack_a)(a, {a_, stride});
       b.MultiplyInto(
           rows.size(),
           product.transpose_a ? Strided<const T>{a_, 1, stride} : Strided<const T>{a_, stride},
@@ -58,7 +58,8 @@ class Block {
 }  // namespace
 
 template <class T>
-void MultiplyLarge(const LargeProduct* products, int count, const Team& team) {
+void MultiplyLarge(const LargeProduct* products, int count, const Team& team, Type precision) {
+  const PanelFormat<T> format(kMaxRows, precision, precision);
   double work = 0;
   for (int i = 0; i < count; ++i) {
     work += static_cast<double>(products[i].c.count) * products[i].c.width * products[i].b.count;
@@ -74,13 +75,13 @@ void MultiplyLarge(const LargeProduct* products, int count, const Team& team) {
     const LargeProduct* product = products;
     while (task >= blocking.Tasks(product, 1)) task -= blocking.Tasks(product++, 1);
     const int64_t across = blocking.Across(*product);
-    blocks[worker].Run(*product,
+    blocks[worker].Run(*product, format,
                        Share(product->c.count, blocking.Down(*product), task / across, kTileRows),
                        Share(product->c.width, across, task % across, kLanes<T>));
   });
 }
 
-template void MultiplyLarge<float>(const LargeProduct*, int, const Team&);
-template void MultiplyLarge<double>(const LargeProduct*, int, const Team&);
+template void MultiplyLarge<float>(const LargeProduct*, int, const Team&, Type);
+template void MultiplyLarge<double>(const LargeProduct*, int, const Team&, Type);
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -14,6 +14,7 @@ namespace jax_ext::JAX_EXT_ISA {
 enum class Layout {
   kRows,      // Where the caller has it, with a row for each step of depth.
   kColumns,   // Where the caller has it, transposed: each column is contiguous.
+  kPadded,    // As rows of T in scratch memory. Both operands say how many of their bits count.
   kPacked,    // As the microkernel's own `pack_b` writes it, and a as its `pack_a` does.
   kPrepared,  // In the stored format of ffi/prepared.h.
 };
@@ -22,6 +23,18 @@ using TypeSet = uint32_t;
 constexpr TypeSet SetOf(Type type) { return 1u << static_cast<int>(type); }
 constexpr TypeSet kFloatingTypes =
     SetOf(Type::kFloat32) | SetOf(Type::kBfloat16) | SetOf(Type::kFloat16);
+
+// How many significant bits of each operand a product in float32 must keep. A microkernel that
+// splits its operands into bfloat16 pieces takes a piece for every 8. The others keep all.
+struct SignificantBits {
+  int a = 24, b = 24;
+};
+constexpr int BitsOf(Type type) {
+  return type == Type::kBfloat16 ? 8 : type == Type::kFloat16 ? 11 : 24;
+}
+// Of an operand that was computed, such as attention's weights, for a result of this type. Rounding
+// it to a 16-bit result's own precision would exceed the error allowed.
+constexpr int BitsFor(Type result) { return result == Type::kBfloat16 ? 16 : 24; }
 
 // A microkernel's work: some tiles of one size, one below another, over one block of b.
 // Each computes c = (a b) scales + addend addend_scales. The last three may be null.
@@ -37,6 +50,7 @@ struct Tiles {
   int64_t column_bytes, step_bytes;
   int64_t tile_bytes;  // From one tile's b to the next one's. It is 0 where they share it.
   const T* scales;     // One for each of the `width` columns.
+  SignificantBits bits;
   // For Layout::kPrepared: the whole of b, and where the block starts in it.
   const PreparedMatrix* prepared;
   int64_t first_column, first_step;
@@ -87,6 +101,8 @@ struct Packing {
   // of two, or 0, unless a word is a T.
   void (*pack_a)(StoredRows from, Rows<T> to) = nullptr;
   void (*pack_b)(StoredRows from, Rows<T> to, T scale) = nullptr;
+  // This takes a stored row for each step of depth, of b or of a transposed a.
+  void (*pack_steps)(StoredRows from, Rows<T> to) = nullptr;
 };
 
 // T is the type of the sums.
@@ -103,13 +119,21 @@ struct Microkernel {
   // points the tiles there. The microkernel `widened`, which has the same sizes, then multiplies.
   void (*widen)(Tiles<T>&, T* scratch) = nullptr;
   const Microkernel* widened = nullptr;
+
+  // For a prepared b. It may name a microkernel that gives the same bits, and suits the call
+  // better.
+  const Microkernel* (*substitute)(int64_t rows, const PreparedFormat&) = nullptr;
+  // If so, steps of zeros before the first change no bit. AMX sums groups of steps at once.
+  bool sums_step_by_step = true;
 };
 
 // The first microkernel in the table that takes these operands and has its features enabled. There
 // is one for any floating types that widen to T, except that only kPacked and kPrepared take an a
 // of another type than T. kPrepared is for float alone. It takes the integer types of its format
-// too, and with those of version 2 an a of int8.
+// too, and with those of version 2 an a of int8. Microkernels that need a feature in `without` are
+// passed over.
 template <class T>
-const Microkernel<T>& FindMicrokernel(Layout layout, Type b_type, Type a_type = kTypeOf<T>);
+const Microkernel<T>& FindMicrokernel(Layout layout, Type b_type, Type a_type = kTypeOf<T>,
+                                      Features without = 0);
 
 }  // namespace jax_ext::JAX_EXT_ISA

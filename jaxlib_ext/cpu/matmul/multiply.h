@@ -25,6 +25,7 @@ struct RightOperand {
   Range columns;                     // Those to multiply by.
   int64_t column_bytes, step_bytes;  // As in Tiles.
   const T* scales = nullptr;         // What multiplies each column, the padding included.
+  SignificantBits bits = {};
 
   const PreparedMatrix* prepared = nullptr;  // What b is part of, for Layout::kPrepared.
 
@@ -52,6 +53,12 @@ template <class T>
 JAX_EXT_INLINE RightOperand<T> PaddedRows(const T* data, int64_t stride, int64_t depth,
                                           int64_t vectors) {
   return PaddedRows(FindMicrokernel<T>(Layout::kRows, kTypeOf<T>), data, stride, depth, vectors);
+}
+
+// For PaddedRows, where the product is large enough to repay splitting both operands for AMX.
+template <class T>
+JAX_EXT_INLINE const Microkernel<T>& PaddedKernel() {
+  return FindMicrokernel<T>(Layout::kPadded, kTypeOf<T>);
 }
 
 // These two read evenly spaced rows where the caller stored them, in any floating type. That is

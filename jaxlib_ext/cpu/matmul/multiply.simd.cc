@@ -93,6 +93,7 @@ class Driver {
     tiles.step_bytes = StepBytes(block);
     tiles.tile_bytes = b_.matrix_bytes;
     tiles.scales = b_.scales ? b_.scales + block.columns.begin : nullptr;
+    tiles.bits = b_.bits;
     tiles.prepared = b_.prepared;
     tiles.first_column = block.columns.begin;
     tiles.first_step = block.steps.begin;
@@ -180,6 +181,12 @@ template <class T>
 void Multiply(int64_t rows, const Strided<const T>& a, const RightOperand<T>& b,
               const Destination<T>& to, const Prefetch& prefetch) {
   if (rows == 0 || b.columns.empty()) return;
+  if (const auto* other =
+          b.kernel->substitute ? b.kernel->substitute(rows, b.prepared->format) : nullptr) {
+    RightOperand<T> same = b;
+    same.kernel = other;
+    return Multiply<T>(rows, a, same, to, prefetch);
+  }
   if (b.matrices == 1 || rows <= b.kernel->sizes.tallest) {
     return Driver<T>(rows, a, b, to, prefetch).Run();
   }

@@ -19,28 +19,48 @@ template <class T>
 struct PanelFormat {
   static constexpr int64_t kWidest = 8 * kLanes<T>;
 
-  explicit PanelFormat(int64_t rows)
-      : kernel(&FindMicrokernel<T>(Layout::kPacked, kTypeOf<T>)),
-        width(Min(PanelWidthFor(kernel->sizes, rows), kWidest)) {}
+  // Each type is the narrowest that holds an operand's values, or that they may be rounded to.
+  explicit PanelFormat(int64_t rows, Type a_type = kTypeOf<T>, Type b_type = kTypeOf<T>)
+      : kernel(&FindMicrokernel<T>(Layout::kPacked, b_type, a_type)),
+        packing(&kernel->packing),
+        bits{BitsOf(a_type), BitsOf(b_type)} {
+    // A b of one piece is cheap enough to ready for AMX in every product.
+    if (!PacksA() && b_type == Type::kBfloat16) kernel = &PaddedKernel<T>();
+    width = Min(PanelWidthFor(kernel->sizes, rows), kWidest);
+  }
+
+  // If not, a is plain rows of T.
+  bool PacksA() const { return packing->steps_in_word > 1; }
+  int64_t Words(int64_t depth) const {
+    return PacksA() ? CeilDiv(depth, packing->steps_in_word) : depth;
+  }
 
   const Microkernel<T>* kernel;
+  const Packing<T>* packing;
+  SignificantBits bits;
   int64_t width;
 };
 
 template <class T>
 class Panels {
  public:
-  // A view of depth * Padded<T>(width) elements.
+  // A view of up to depth * Padded<T>(width) elements.
   Panels(const PanelFormat<T>& format, T* data, int64_t depth, int64_t width)
-      : data_(data),
-        b_{format.kernel, reinterpret_cast<char*>(data), depth, {0, Padded<T>(width)}} {
-    b_.column_bytes = depth * sizeof(T);
+      : packing_(format.packing),
+        data_(data),
+        depth_(depth),
+        b_{format.kernel,
+           reinterpret_cast<char*>(data),
+           format.Words(depth),
+           {0, Padded<T>(width)}} {
+    b_.bits = format.bits;
+    b_.column_bytes = b_.depth * sizeof(T);
     b_.step_bytes = sizeof(T);
     b_.panel_width = format.width;
-    b_.depth_block = DepthBlock(depth);
+    b_.depth_block = DepthBlock(b_.depth);
   }
 
-  int64_t depth() const { return b_.depth; }
+  int64_t depth() const { return depth_; }
   int64_t count() const { return CeilDiv(b_.columns.end, b_.panel_width); }
 
   Range Columns(int64_t panel) const { return {panel == 0 ? 0 : EndOf(panel - 1), EndOf(panel)}; }
@@ -50,15 +70,29 @@ class Panels {
   void Fill(StoredRows from, Range which) const {
     // A few rows at a time: the processor prefetches only so many streams.
     constexpr int64_t kStreams = 16;
-    for (int64_t first = 0; first < b_.depth; first += kStreams) {
-      const Range rows{first, Min(b_.depth, first + kStreams)};
+    for (int64_t first = 0; first < depth_; first += kStreams) {
+      const Range rows{first, Min(depth_, first + kStreams)};
       for (int64_t panel = which.begin; panel < which.end; ++panel) {
         const Range columns = Columns(panel);
         const Rows<T> to = Panel(columns);
-        Pack<T>::Copy(from.Block(rows, columns.Within({0, from.width})),
-                      {to.data + first * to.stride, to.stride});
+        packing_->pack_steps(from.Block(rows, columns.Within({0, from.width})),
+                             {to.data + first / packing_->steps_in_word * to.stride, to.stride});
       }
     }
+  }
+
+  // Fills one panel from a matrix with a row for each of its columns.
+  void FillTransposed(StoredRows from, Range columns) const {
+    packing_->pack_b(from, Panel(columns), 1);
+  }
+
+  // Gives plain rows of a the form that MultiplyInto takes. If the format packs them, `scratch`
+  // needs Skewed<T>(depth()) elements for each.
+  Strided<const T> Left(int64_t rows, Rows<const T> a, T* scratch) const {
+    if (packing_->steps_in_word == 1) return {a.data, a.stride};
+    const Rows<T> packed{scratch, Skewed<T>(b_.depth)};
+    packing_->pack_a(AsStored(a, rows, depth_), packed);
+    return {packed.data, packed.stride};
   }
 
   // c = a times this, or c += that.
@@ -77,7 +111,9 @@ class Panels {
     return before + NextPanelWidth(b_.columns.end - before, b_.panel_width, kLanes<T>);
   }
 
+  const Packing<T>* packing_;
   T* data_;
+  int64_t depth_;
   RightOperand<T> b_;
 };
 

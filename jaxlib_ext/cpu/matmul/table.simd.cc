@@ -2,10 +2,10 @@
 #include "jaxlib_ext/cpu/matmul/microkernel.h"
 
 // clang-format off
-#if defined(__AVX512F__)
-#define JAX_EXT_IN_AVX512(row) row
+#if defined(JAX_EXT_HAS_PAIR_DOTS)
+#define JAX_EXT_WITH_PAIR_DOTS(row) row
 #else
-#define JAX_EXT_IN_AVX512(row)
+#define JAX_EXT_WITH_PAIR_DOTS(row)
 #endif
 #if defined(JAX_EXT_HAS_BYTE_DOTS)
 #define JAX_EXT_WITH_BYTE_DOTS(row) row
@@ -14,9 +14,15 @@
 #endif
 
 #define JAX_EXT_FLOAT_MICROKERNELS(row)                                       \
-  JAX_EXT_IN_AVX512(row(kBfloat16Pairs))  /* kernels/avx512_bf16.simd.cc */   \
-  JAX_EXT_IN_AVX512(row(kBfloat16PreparedPairs))                              \
+  row(kAmxPairs)                          /* kernels/amx_floats.simd.cc */    \
+  row(kAmxPadded)                                                             \
+  row(kAmxPreparedPairs)                                                      \
+  row(kAmxPrepared)                                                           \
+  row(kAmxIntegers)                       /* kernels/amx_integers.simd.cc */  \
+  JAX_EXT_WITH_PAIR_DOTS(row(kBfloat16Pairs)) /* kernels/pair_dots.simd.cc */ \
+  JAX_EXT_WITH_PAIR_DOTS(row(kBfloat16PreparedPairs))                         \
   row(kFloatRows)                         /* kernels/rows.simd.cc */          \
+  row(kFloatPadded)                                                           \
   row(kFloatPacked)                                                           \
   row(kBfloat16Rows)                                                          \
   row(kFloat16Rows)                                                           \
@@ -36,6 +42,7 @@
 
 #define JAX_EXT_DOUBLE_MICROKERNELS(row)                                      \
   row(kDoubleRows)                        /* kernels/rows.simd.cc */          \
+  row(kDoublePadded)                                                          \
   row(kDoublePacked)                                                          \
   row(kDoubleColumns)                     /* kernels/columns.simd.cc */
 // clang-format on
@@ -55,10 +62,10 @@ constexpr const Microkernel<double>* kDoubleTable[] = {
     JAX_EXT_DOUBLE_MICROKERNELS(JAX_EXT_ADDRESS)};
 
 template <class Table>
-auto& FindIn(const Table& table, Layout layout, Type b_type, Type a_type) {
+auto& FindIn(const Table& table, Layout layout, Type b_type, Type a_type, Features without) {
   for (const auto* kernel : table) {
     const bool takes = kernel->layout == layout && (kernel->b_types & SetOf(b_type)) &&
-                       (kernel->a_types & SetOf(a_type));
+                       (kernel->a_types & SetOf(a_type)) && !(kernel->features & without);
     if (takes && (kernel->features == 0 || AreEnabled(kernel->features))) return *kernel;
   }
   __builtin_trap();  // The operations have checked their buffers' types.
@@ -67,15 +74,15 @@ auto& FindIn(const Table& table, Layout layout, Type b_type, Type a_type) {
 }  // namespace
 
 template <class T>
-const Microkernel<T>& FindMicrokernel(Layout layout, Type b_type, Type a_type) {
+const Microkernel<T>& FindMicrokernel(Layout layout, Type b_type, Type a_type, Features without) {
   if constexpr (std::is_same_v<T, float>) {
-    return FindIn(kFloatTable, layout, b_type, a_type);
+    return FindIn(kFloatTable, layout, b_type, a_type, without);
   } else {
-    return FindIn(kDoubleTable, layout, b_type, a_type);
+    return FindIn(kDoubleTable, layout, b_type, a_type, without);
   }
 }
 
-template const Microkernel<float>& FindMicrokernel(Layout, Type, Type);
-template const Microkernel<double>& FindMicrokernel(Layout, Type, Type);
+template const Microkernel<float>& FindMicrokernel(Layout, Type, Type, Features);
+template const Microkernel<double>& FindMicrokernel(Layout, Type, Type, Features);
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -63,13 +63,16 @@ class Backward : Plan {
       : Plan(plan),
         columns_(Max(partition_.most_units, partition_.most_outputs)),
         gates_(arena, plan),
+        format_(FormatFor<T>(plan, partition_.most_rows, p_.precision)),
         hidden_panels_(arena, plan, p_.traits.first_stage_gates() * p_.units,
-                       partition_.most_outputs, partition_.most_rows),
-        second_panels_(arena, plan, p_.traits.stages() == 2 ? p_.outputs : 0, partition_.most_units,
-                       partition_.most_rows),
+                       partition_.most_outputs),
+        second_panels_(arena, plan, p_.traits.stages() == 2 ? p_.outputs : 0,
+                       partition_.most_units),
         carried_(arena, plan, p_.outputs),
         memory_(arena, plan, p_.traits.has_memory ? p_.units : 0),
         incoming_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
+        packed_size_(format_.PacksA() ? partition_.most_rows * Skewed<T>(gates_.width()) : 0),
+        packed_(arena.Take<T>(partition_.workers, packed_size_)),
         between_(arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, p_.OutputWidth())) {}
 
   void Run(const Team& team) {
@@ -83,7 +86,7 @@ class Backward : Plan {
       partition_.Run(1, turns, [&](int worker, int64_t, const Task& task, int64_t turn) {
         if (turn == 0) return Start(task);
         const int64_t step = (turn - 1) / stages, stage = stages - 1 - (turn - 1) % stages;
-        if (step > 0 && stage + 1 == stages) CarryFrom(task, Time(task, step - 1));
+        if (step > 0 && stage + 1 == stages) CarryFrom(worker, task, Time(task, step - 1));
         if (turn + 1 == turns) return Finish(task);
         StepBackward(worker, task, Time(task, step), stage);
       });
@@ -99,10 +102,11 @@ class Backward : Plan {
   }
   int64_t StateIndex(const Task& task) const { return layer_ * p_.directions + task.direction; }
   Panels<T> HiddenPanels(const Task& task) const {
-    return hidden_panels_.For(task, p_.traits.first_stage_gates() * p_.units, task.outputs.size());
+    return hidden_panels_.For(task, format_, p_.traits.first_stage_gates() * p_.units,
+                              task.outputs.size());
   }
   Panels<T> SecondPanels(const Task& task) const {
-    return second_panels_.For(task, p_.outputs, task.units.size());
+    return second_panels_.For(task, format_, p_.outputs, task.units.size());
   }
 
   void Start(const Task& task) const {
@@ -125,13 +129,22 @@ class Backward : Plan {
     memory_.Write(task, task.ranks, task.units, io_.d_c_0, StateIndex(task));
   }
 
+  // Multiplies the gradients of a stage's gates by its matrix.
+  void MultiplyGates(int worker, const Task& task, Range ranks, int64_t time, int stage,
+                     const Destination<T>& to) const {
+    const Panels<T> panels = stage == 0 ? HiddenPanels(task) : SecondPanels(task);
+    const Rows<const T> planes{gates_.Planes(task, ranks.begin, time) + gates_.StageOffset(stage),
+                               gates_.stride()};
+    panels.MultiplyInto(ranks.size(),
+                        panels.Left(ranks.size(), planes, packed_ + worker * packed_size_), to);
+  }
+
   // Completes the gradient of the state that entered the step at `time`.
-  void CarryFrom(const Task& task, int64_t time) const {
+  void CarryFrom(int worker, const Task& task, int64_t time) const {
     const Range ranks = sequences_.Running(task.ranks, time);
     if (ranks.empty()) return;
-    HiddenPanels(task).MultiplyInto(
-        ranks.size(),
-        {gates_.Planes(task, ranks.begin, time) + gates_.StageOffset(0), gates_.stride()},
+    MultiplyGates(
+        worker, task, ranks, time, 0,
         {{carried_.Row(task, ranks.begin) + task.outputs.begin, carried_.stride()}, Update::kAdd});
     for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
       if (!sequences_.IsReset(rank, time, p_.RunsBackward(task.direction))) continue;
@@ -150,9 +163,7 @@ class Backward : Plan {
     const Rows<T> incoming{incoming_ + worker * partition_.most_rows * columns_, columns_};
     const Series above = layer_ + 1 == p_.layers ? io_.d_y : io_.between;
     if (!row.emits) {
-      const T* second = gates_.Planes(task, ranks.begin, time) + gates_.StageOffset(1);
-      SecondPanels(task).MultiplyInto(ranks.size(), {second, gates_.stride()},
-                                      {{incoming.data, incoming.stride}});
+      MultiplyGates(worker, task, ranks, time, 1, {{incoming.data, incoming.stride}});
     } else if (above) {
       Pack<T>::Copy(
           States<T>::Stored(ranks, columns, above.From(task.direction * p_.outputs), time),
@@ -175,9 +186,12 @@ class Backward : Plan {
 
   const int64_t columns_;
   const GateGradients<T> gates_;
+  const PanelFormat<T> format_;
   const PanelStore<T> hidden_panels_, second_panels_;
   const States<T> carried_, memory_;
-  T *const incoming_, *const between_;
+  T* const incoming_;
+  const int64_t packed_size_;
+  T *const packed_, *const between_;
   Buffers io_;
   int64_t layer_ = 0;
 };

@@ -76,10 +76,14 @@ class Forward : Plan {
         widest_(Padded<T>(Max(p_.inputs, p_.InputWidth(p_.layers - 1)))),
         columns_(Max(p_.traits.gates * partition_.most_units, partition_.most_outputs)),
         chunk_rows_(Max(partition_.most_rows, Min(kChunkRows, sequences_.tokens))),
-        input_panels_(arena, plan, in_place_ ? 0 : widest_, columns_, chunk_rows_),
-        hidden_panels_(arena, plan, in_place_ ? 0 : p_.outputs, columns_, partition_.most_rows),
+        given_format_(FormatFor<T>(plan, chunk_rows_,
+                                   p_.x.type == Type::kBfloat16 ? p_.x.type : p_.precision)),
+        input_format_(FormatFor<T>(plan, chunk_rows_, p_.precision)),
+        state_format_(FormatFor<T>(plan, partition_.most_rows, p_.precision)),
+        input_panels_(arena, plan, in_place_ ? 0 : widest_, columns_),
+        hidden_panels_(arena, plan, in_place_ ? 0 : p_.outputs, columns_),
         second_panels_(arena, plan, in_place_ || !two_stages_ ? 0 : p_.units,
-                       partition_.most_outputs, partition_.most_rows),
+                       partition_.most_outputs),
         outputs_{{arena, plan, p_.outputs}, {arena, plan, p_.outputs}},
         memory_(arena, plan, p_.traits.has_memory ? p_.units : 0),
         passed_(arena, plan, two_stages_ ? p_.units : 0),
@@ -89,8 +93,8 @@ class Forward : Plan {
         gathered_(arena.Take<T>(partition_.workers * chunk_rows_, widest_)),
         products_(arena.Take<T>(partition_.workers * partition_.most_rows, columns_)),
         zeros_(arena.Take<T>(columns_)),
-        scratch_size_(PreparedGates::Scratch(p_, chunk_rows_)),
-        scratch_(arena.Take<float>(partition_.workers, scratch_size_)),
+        scratch_size_(p_.prepared ? PreparedGates::Scratch(p_, chunk_rows_) : PackedSize()),
+        scratch_(arena.Take<T>(partition_.workers, scratch_size_)),
         between_width_(p_.saved ? 0 : p_.OutputWidth()),
         between_{arena.Take<T>(p_.layers > 1 ? sequences_.tokens : 0, between_width_),
                  arena.Take<T>(p_.layers > 2 ? sequences_.tokens : 0, between_width_)} {}
@@ -123,6 +127,12 @@ class Forward : Plan {
     return partition_.parts > 1 ? partition_.tasks : partition_.workers;
   }
 
+  // The first layer's inputs are packed whenever any rows are.
+  int64_t PackedSize() const {
+    const int64_t depth = Max(widest_, Max(p_.units, p_.outputs));
+    return given_format_.PacksA() && !in_place_ ? chunk_rows_ * Skewed<T>(depth) : 0;
+  }
+
   Series Output(int64_t layer) const {
     if (layer + 1 == p_.layers) return io_.y;
     return io_.saved ? io_.saved.From(p_.OutputOffset(layer)) : io_.between[layer % 2];
@@ -134,16 +144,19 @@ class Forward : Plan {
   GateWeights<T> InputWeights(int64_t layer, const Task& task) const {
     const StoredRows matrix = WeightRows(sequences_.Weights(layer, task.direction)[kInput],
                                          p_.traits.gates * p_.units, p_.InputWidth(layer));
-    return {matrix, p_.traits.gates, task.units, input_panels_, task, in_place_};
+    const PanelFormat<T>& format = layer == 0 ? given_format_ : input_format_;
+    return {matrix, p_.traits.gates, task.units, input_panels_, format, task, in_place_};
   }
   GateWeights<T> StageWeights(int64_t layer, const Task& task, int64_t stage) const {
     const Slice* weights = sequences_.Weights(layer, task.direction);
     if (stage == 1) {
       const StoredRows matrix = SecondMatrix(p_, weights);
-      return {matrix, 1, task.outputs, second_panels_, task, in_place_};
+      return {matrix, 1, task.outputs, second_panels_, state_format_, task, in_place_};
     }
     const StoredRows matrix = FirstMatrix(p_, weights);
-    return {matrix, p_.traits.first_stage_gates(), task.units, hidden_panels_, task, in_place_};
+    return {
+        matrix,   p_.traits.first_stage_gates(), task.units, hidden_panels_, state_format_, task,
+        in_place_};
   }
   void Apply(int worker, int64_t layer, const Task& task, int64_t step, int64_t stage, int64_t rows,
              Rows<const T> a, T* products) const {
@@ -154,7 +167,7 @@ class Forward : Plan {
       }
     }
     (stage == kInputStage ? InputWeights(layer, task) : StageWeights(layer, task, stage))
-        .Apply(rows, a, products);
+        .Apply(rows, a, products, scratch_ + worker * scratch_size_);
   }
   T* Bias(const Task& task, int which) const {
     return biases_ + (task.index * 2 + which) * columns_;
@@ -271,13 +284,14 @@ class Forward : Plan {
 
   const bool in_place_, two_stages_;
   const int64_t widest_, columns_, chunk_rows_;
+  const PanelFormat<T> given_format_, input_format_, state_format_;
   const PanelStore<T> input_panels_, hidden_panels_, second_panels_;
   // Steps alternate between two sets of outputs, since other parts may still be reading the last.
   const States<T> outputs_[2], memory_, passed_;
   Cursor* const cursors_;
   T *const biases_, *const chunks_, *const gathered_, *const products_, *const zeros_;
   const int64_t scratch_size_;
-  float* const scratch_;  // For products with prepared weights.
+  T* const scratch_;  // For packed rows, and all that products with prepared weights need.
   const int64_t between_width_;
   T* const between_[2];
   Buffers io_;

@@ -90,7 +90,7 @@ class GateGradients : Plan {
                              input_rows(sequences_.Weights(layer, direction)[kInput]), d_inputs,
                              direction == 0 ? Update::kOverwrite : Update::kAdd};
       }
-      MultiplyLarge<T>(products, count, team);
+      MultiplyLarge<T>(products, count, team, p_.precision);
     }
   }
 

@@ -11,12 +11,12 @@ template <class T>
 class GateWeights {
  public:
   GateWeights(StoredRows matrix, int gates, Range units, const PanelStore<T>& store,
-              const Task& task, bool in_place)
+              const PanelFormat<T>& format, const Task& task, bool in_place)
       : matrix_(matrix),
         gates_(gates),
         units_(units),
         gate_rows_(matrix.count / gates),
-        panels_(store.For(task, matrix.width, gates * units.size())),
+        panels_(store.For(task, format, matrix.width, gates * units.size())),
         in_place_(in_place) {}
 
   // Packs one of `shares` shares.
@@ -34,16 +34,18 @@ class GateWeights {
           ++gate;
         }
       }
-      Pack<T>::Transposed(ListedRows(matrix_.type, columns.size(), matrix_.width, starts),
-                          panels_.Panel(columns));
+      panels_.FillTransposed(ListedRows(matrix_.type, columns.size(), matrix_.width, starts),
+                             columns);
     }
   }
 
-  // The rows of `a` are padded with zeros.
-  void Apply(int64_t rows, Rows<const T> a, T* products) const {
+  // The rows of `a` are padded with zeros. `scratch` is for Panels::Left.
+  void Apply(int64_t rows, Rows<const T> a, T* products, T* scratch) const {
     const int64_t units = units_.size();
     const int64_t stride = Padded<T>(gates_ * units);
-    if (!in_place_) return panels_.MultiplyInto(rows, {a.data, a.stride}, {{products, stride}});
+    if (!in_place_) {
+      return panels_.MultiplyInto(rows, panels_.Left(rows, a, scratch), {{products, stride}});
+    }
     for (int gate = 0; gate < gates_ && units > 0; ++gate) {
       const StoredRows own =
           matrix_.Block({FirstRow(gate), FirstRow(gate) + units}, {0, matrix_.width});

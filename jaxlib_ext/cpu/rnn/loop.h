@@ -111,22 +111,35 @@ class States {
   T* data_;
 };
 
-// Packed weights for each direction and part, which multiply up to `rows` rows at a time.
+// The format for a layer's matrices, which multiply up to `rows` rows of `precision` at a time.
+template <class T>
+PanelFormat<T> FormatFor(const Plan& plan, int64_t rows, Type precision) {
+  constexpr int64_t kTooFewToSplit = 4;  // AMX takes as long for one row as for 16.
+  const RnnProblem& p = plan.p_;
+  bool is_narrow = true;
+  for (int64_t i = 0; i < p.layers * p.directions * kParts; ++i) {
+    const Tensor& part = p.parts[i].tensor;
+    if (i % kParts < kInputBias && part && part.type != Type::kBfloat16) is_narrow = false;
+  }
+  const bool gains = precision == Type::kBfloat16 || plan.sequences_.count > kTooFewToSplit;
+  return PanelFormat<T>(rows, precision, is_narrow && gains ? Type::kBfloat16 : p.precision);
+}
+
+// Packed weights for each direction and part.
 template <class T>
 class PanelStore {
  public:
-  PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns, int64_t rows)
-      : format_(rows),
-        parts_(plan.partition_.parts),
+  PanelStore(Arena& arena, const Plan& plan, int64_t depth, int64_t columns)
+      : parts_(plan.partition_.parts),
         size_(depth * columns),
         data_(arena.Take<T>(plan.p_.directions * parts_, size_)) {}
 
-  Panels<T> For(const Task& task, int64_t depth, int64_t width) const {
-    return {format_, data_ + (task.direction * parts_ + task.part) * size_, depth, width};
+  Panels<T> For(const Task& task, const PanelFormat<T>& format, int64_t depth,
+                int64_t width) const {
+    return {format, data_ + (task.direction * parts_ + task.part) * size_, depth, width};
   }
 
  private:
-  PanelFormat<T> format_;
   int64_t parts_, size_;
   T* data_;
 };

@@ -9,6 +9,10 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace jax_ext {
 namespace {
@@ -21,20 +25,25 @@ struct InstructionSet {
 // The default is the first that the processor has, and that needs no feature which is slow on it.
 constexpr InstructionSet kInstructionSets[] = {
     {"avx512_bf16", kAvx2 | kAvx512 | kAvx512Vnni | kAvx512Bf16},
+    {"amx", kAvx2 | kAvx512 | kAvx512Vnni | kAmx | kAmxHardware},
     {"avx512_vnni", kAvx2 | kAvx512 | kAvx512Vnni},
     {"avx512", kAvx2 | kAvx512},
     {"avx2_vnni", kAvx2 | kAvxVnni},
     {"avx2", kAvx2},
+    {"neon_bf16", kNeon | kNeonDot | kNeonBf16},
     {"neon_dot", kNeon | kNeonDot},
     {"neon", kNeon},
     {"baseline", 0},
 };
 
+// It runs on any processor, beside the features of the default.
+constexpr char kEmulatedAmx[] = "amx_emulated";
+
 bool HasAll(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
 struct Processor {
   Features features = 0;
-  Features not_known_to_gain = 0;
+  Features not_known_to_gain = kAmx;  // Those kernels have yet to run on a real processor.
 };
 
 #if defined(__x86_64__)
@@ -71,7 +80,11 @@ Processor Detect() {
   const unsigned later = extended.eax >= 1 ? Cpuid(7, 1).eax : 0;
   if (HasAll(later, kAvxVnniBit)) processor.features |= kAvxVnni;
   if (HasAll(later, kBfloat16Bit)) processor.features |= kAvx512Bf16;
-  if (Cpuid(0).ebx != signature_AMD_ebx) processor.not_known_to_gain = kAvx512Bf16;
+  if (Cpuid(0).ebx != signature_AMD_ebx) processor.not_known_to_gain |= kAvx512Bf16;
+  constexpr unsigned kTileState = 3 << 17, kAmxBits = 1 << 22 | 1 << 24 | 1 << 25;
+  if (HasAll(SavedRegisters(), kTileState) && HasAll(extended.edx, kAmxBits)) {
+    processor.features |= kAmx | kAmxHardware;
+  }
   return processor;
 }
 #elif defined(__aarch64__)
@@ -83,11 +96,26 @@ Processor Detect() {
   constexpr unsigned kDotBit = 1 << 20;
   if (getauxval(AT_HWCAP) & kDotBit) processor.features |= kNeonDot;
 #endif
+#if defined(__linux__)
+  constexpr unsigned kBfloat16Bit = 1 << 14;
+  if (getauxval(AT_HWCAP2) & kBfloat16Bit) processor.features |= kNeonBf16;
+#endif
   return processor;
 }
 #else
 Processor Detect() { return {}; }
 #endif
+
+// Linux lends the tile registers only to a process that asks. It refuses if a thread's alternate
+// signal stack is too small for them, and forbids such stacks afterwards. So we ask only on demand.
+bool MayUseTiles() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
+#endif
+}
 
 std::vector<InstructionSet> Supported() {
   static const Processor processor = Detect();
@@ -98,6 +126,7 @@ std::vector<InstructionSet> Supported() {
   std::stable_partition(sets.begin(), sets.end(), [](const InstructionSet& set) {
     return (set.features & processor.not_known_to_gain) == 0;
   });
+  sets.push_back({kEmulatedAmx, sets.front().features | kAmx});
   return sets;
 }
 
@@ -117,7 +146,9 @@ void SelectInstructionSet(const std::string& name) {
   std::string names;
   for (const InstructionSet& set : Supported()) {
     if (name == set.name) {
-      enabled = set.features;
+      // Without the registers, the same vectors run alone.
+      const bool refused = (set.features & kAmxHardware) && !MayUseTiles();
+      enabled = refused ? set.features & ~(kAmx | kAmxHardware) : set.features;
       return;
     }
     names += (names.empty() ? "" : ", ") + std::string(set.name);
@@ -127,6 +158,7 @@ void SelectInstructionSet(const std::string& name) {
 }
 
 std::string SelectedInstructionSet() {
+  if (AreEnabled(kAmx) && !AreEnabled(kAmxHardware)) return kEmulatedAmx;
   const auto is_enabled = [](const InstructionSet& set) { return AreEnabled(set.features); };
   return std::find_if(std::begin(kInstructionSets), std::end(kInstructionSets), is_enabled)->name;
 }

@@ -20,13 +20,18 @@ constexpr Features kNeon = 1 << 3;
 constexpr Features kAvx512Vnni = 1 << 4;
 constexpr Features kAvxVnni = 1 << 5;  // The same instructions, on AVX2's vectors.
 constexpr Features kNeonDot = 1 << 6;
+constexpr Features kNeonBf16 = 1 << 7;
+// Tiles of bfloat16 and int8. Their instructions are emulated unless the second is enabled too.
+constexpr Features kAmx = 1 << 8;
+constexpr Features kAmxHardware = 1 << 9;
 
 bool AreEnabled(Features features);
 
 // Users and tests choose the enabled features by the name of an instruction set. These are the
 // names that this processor can run, with the default first.
 std::vector<std::string> SupportedInstructionSets();
-// Throws std::invalid_argument for a name that is not supported.
+// Throws std::invalid_argument for a name that is not supported. If the system refuses the
+// registers of "amx", this selects "avx512_vnni".
 void SelectInstructionSet(const std::string& name);
 std::string SelectedInstructionSet();
 

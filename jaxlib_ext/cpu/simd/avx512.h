@@ -6,6 +6,7 @@
 #include "jaxlib_ext/cpu/simd/portable.h"
 
 #define JAX_EXT_HAS_BYTE_DOTS  // Some of its processors have a dot product of bytes.
+#define JAX_EXT_HAS_PAIR_DOTS  // And some have one of pairs of bfloat16.
 
 namespace jax_ext::avx512 {
 

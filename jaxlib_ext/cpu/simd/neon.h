@@ -6,6 +6,14 @@
 #include "jaxlib_ext/cpu/simd/portable.h"
 
 #define JAX_EXT_HAS_BYTE_DOTS  // Some of its processors have a dot product of bytes.
+#define JAX_EXT_HAS_PAIR_DOTS  // And some have one of pairs of bfloat16.
+
+// The assembly for an optional instruction, whose operands 0 to 2 are vectors. It is given by its
+// encoding, because assemblers have no common way to allow an extension for one instruction.
+#define JAX_EXT_ENCODED(opcode) ".inst " #opcode " + .L%0 + (.L%1 << 5) + (.L%2 << 16)"
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lv\\n, \\n\n"
+    ".endr");
 
 namespace jax_ext::neon {
 

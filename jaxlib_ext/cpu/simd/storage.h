@@ -34,9 +34,12 @@ struct SixteenBits {
 struct Bfloat16 : SixteenBits {
   static JAX_EXT_INLINE Vector<float> Widen(Raw raw) { return WidenBfloat16(raw); }
   static JAX_EXT_INLINE Raw Narrow(Vector<float> value) {
+    return __builtin_convertvector(Rounded(value) >> 16, Raw);
+  }
+  // The result is in the upper half of each lane.
+  static JAX_EXT_INLINE Bits<float> Rounded(Vector<float> value) {
     const auto bits = BitCast<Bits<float>>(value);
-    const Bits<float> rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_convertvector((value == value ? rounded : bits | 0x400000) >> 16, Raw);
+    return value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
   }
 };
 

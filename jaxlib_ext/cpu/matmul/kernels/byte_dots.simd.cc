@@ -36,7 +36,7 @@ struct ByteDots : IntegerProducts<Width> {
     return bytes ^ kOffset * 0x01010101u;
   }
   static JAX_EXT_INLINE Integers Add(Integers a, Bits<float> weights, Integers sum) {
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(a));
+    asm(JAX_EXT_ENCODED(0x4e809400) : "+w"(sum) : "w"(weights), "w"(a));  // sdot
     return sum;
   }
 };

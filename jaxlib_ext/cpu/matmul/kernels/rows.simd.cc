@@ -39,13 +39,9 @@ void MultiplyRows(const Tiles<T>& tiles) {
 }
 
 template <class T, class Format>
-constexpr Microkernel<T> InPlace(Type b_type) {
-  return {0,
-          SetOf(kTypeOf<T>),
-          SetOf(b_type),
-          Layout::kRows,
-          kVectorTileSizes<T>,
-          MultiplyRows<T, Format>};
+constexpr Microkernel<T> InPlace(Type b_type, Layout layout = Layout::kRows) {
+  return {0,      SetOf(kTypeOf<T>),   SetOf(b_type),
+          layout, kVectorTileSizes<T>, MultiplyRows<T, Format>};
 }
 
 template <class T>
@@ -61,7 +57,7 @@ constexpr Microkernel<T> Packed(TypeSet types) {
           Layout::kPacked,
           kVectorTileSizes<T>,
           MultiplyRows<T, Native<T>>,
-          {1, PackA<T>, Pack<T>::Transposed}};
+          {1, PackA<T>, Pack<T>::Transposed, PackA<T>}};
 }
 
 }  // namespace
@@ -70,6 +66,10 @@ extern constexpr auto kFloatRows = InPlace<float, Native<float>>(Type::kFloat32)
 extern constexpr auto kBfloat16Rows = InPlace<float, Bfloat16>(Type::kBfloat16);
 extern constexpr auto kFloat16Rows = InPlace<float, Float16>(Type::kFloat16);
 extern constexpr auto kDoubleRows = InPlace<double, Native<double>>(Type::kFloat64);
+
+extern constexpr auto kFloatPadded = InPlace<float, Native<float>>(Type::kFloat32, Layout::kPadded);
+extern constexpr auto kDoublePadded =
+    InPlace<double, Native<double>>(Type::kFloat64, Layout::kPadded);
 
 extern constexpr auto kFloatPacked = Packed<float>(kFloatingTypes);
 extern constexpr auto kDoublePacked = Packed<double>(SetOf(Type::kFloat64));
