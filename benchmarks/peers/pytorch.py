@@ -17,10 +17,14 @@ from benchmarks.workloads.recurrent import Recurrent
 Tensor = torch.Tensor
 
 
+def _tensor(array: np.ndarray, dtype: str) -> Tensor:
+  """By way of float32, because PyTorch does not know NumPy's bfloat16."""
+  return torch.from_numpy(array.astype(np.float32, copy=False)).to(getattr(torch, dtype))
+
+
 def _attention(workload: Attention, inputs: Sequence[np.ndarray]) -> Contender:
   def heads_first(array: np.ndarray) -> Tensor:
-    tensor = torch.from_numpy(array.astype(np.float32, copy=False))
-    return tensor.transpose(1, 2).contiguous().to(getattr(torch, workload.dtype))
+    return _tensor(array, workload.dtype).transpose(1, 2).contiguous()
 
   *operands, cotangent = map(heads_first, inputs)
   for operand in operands:
@@ -60,10 +64,10 @@ def recurrent(workload: Recurrent) -> list[Contender]:
   parts = workload.unpack(inputs.weights)
   for position, parameter in enumerate(parameters):
     layer, kind = divmod(position, len(parts))
-    parameter.data = torch.from_numpy(parts[kind][layer])
+    parameter.data = _tensor(parts[kind][layer], workload.dtype)
 
   def time_major(array: np.ndarray) -> Tensor | PackedSequence:
-    tensor = torch.from_numpy(array).transpose(0, 1).contiguous()
+    tensor = _tensor(array, workload.dtype).transpose(0, 1).contiguous()
     if not workload.ragged:
       return tensor
     return pack_padded_sequence(tensor, inputs.lengths.tolist(), enforce_sorted=False)
@@ -73,7 +77,7 @@ def recurrent(workload: Recurrent) -> list[Contender]:
 
   x, cotangent = time_major(inputs.x), elements(time_major(inputs.cotangent))
   varied = [elements(x).requires_grad_(training), *parameters]
-  states = tuple(map(torch.from_numpy, inputs.states))
+  states = tuple(_tensor(state, workload.dtype) for state in inputs.states)
 
   def run() -> list[Tensor]:
     y = elements(module(x, states if workload.cell == "LSTM" else states[0])[0])
@@ -82,13 +86,13 @@ def recurrent(workload: Recurrent) -> list[Contender]:
   def batch_major(tensor: Tensor) -> Tensor:
     if workload.ragged:
       tensor = pad_packed_sequence(x._replace(data=tensor))[0]
-    return tensor.detach().transpose(0, 1)
+    return tensor.detach().transpose(0, 1).float()
 
   def arrays(results: list[Tensor]) -> list[Tensor | ArrayLike]:
     if not training:
       return [batch_major(results[0])]
     y, x_gradient, *others = results
-    gradients = [gradient.numpy() for gradient in others]
+    gradients = [gradient.float().numpy() for gradient in others]
     by_kind = [dict(enumerate(gradients[kind :: len(parts)])) for kind in range(len(parts))]
     return [batch_major(y), batch_major(x_gradient), workload.pack(by_kind)]
 
@@ -159,9 +163,9 @@ def convolution(workload: Convolution) -> list[Contender]:
 
 def dense(workload: Dense) -> list[Contender]:
   """With the matrix stored by inputs, and by outputs."""
-  x, matrix, bias = map(torch.tensor, workload.inputs())
+  x, matrix, bias = (_tensor(array, workload.dtype).clone() for array in workload.inputs())
   by_outputs = matrix.T.contiguous()
   return [
-    Contender(lambda: torch.addmm(bias, x, matrix)),
-    Contender(lambda: torch.nn.functional.linear(x, by_outputs, bias)),
+    Contender(lambda: torch.addmm(bias, x, matrix), lambda y: [y.float()]),
+    Contender(lambda: torch.nn.functional.linear(x, by_outputs, bias), lambda y: [y.float()]),
   ]

@@ -11,7 +11,7 @@ SUITES = {
   "other_cells": "narrow, short and odd cells, beside lax.scan",
   "fuse": "hand-written attention and scans under fuse and the patch",
   "linear": "the linear recurrences beside their peers",
-  "bfloat16": "attention in bfloat16",
+  "bfloat16": "attention, LSTMs and dense layers in bfloat16, and float32 on AMX",
   "options": "what attention's options cost",
   "memory": "the peak memory of attention's training step",
   "cache": "writes to a cache of keys and values",

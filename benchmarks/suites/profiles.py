@@ -19,8 +19,8 @@ _NAMES = "bert", "vit", "gpt2", "gqa", "decode", "stream", "small", "tagger", "l
 # The first pattern that matches a function's name claims its samples. Softmax is inlined in
 # attention's tasks.
 PARTS = {
-  "products": r"OuterProductTile|Multiply",
-  "copies": r"Pack<|memset|memcpy|memmove",
+  "products": r"OuterProductTile|Multiply|Amx|Product<",
+  "copies": r"Pack<|InPairs|memset|memcpy|memmove",
   "softmax or cell": r"Attend|RunPairs|Tile<|Softmax<|RunCell",
   "the rest": r"",
 }
