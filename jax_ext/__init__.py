@@ -12,6 +12,8 @@ from jax_ext._src.migrations import pickles as _pickles
 from jax_ext._src.migrations.unlabelled import restore_unlabelled
 from jax_ext._src.rewrite.api import fuse
 from jax_ext._src.rewrite.findings import Rewrite
+from jax_ext._src.rewrite.prepare import prepare
+from jax_ext._src.rewrite.prepared_array import PreparedArray
 from jax_ext._src.settings import default_implementation
 from jax_ext.version import __version__ as __version__
 
@@ -19,6 +21,7 @@ __all__ = [
   "Advice",
   "FusedCall",
   "Patch",
+  "PreparedArray",
   "Report",
   "Rewrite",
   "default_implementation",
@@ -28,6 +31,7 @@ __all__ = [
   "initializers",
   "nn",
   "patch",
+  "prepare",
   "restore_unlabelled",
   "rnn",
 ]

@@ -72,7 +72,7 @@ class Report:
     primitives: a ``Counter`` of the primitives that would run.
     primitives_by_source: such a ``Counter`` for each line of source.
     advice: a list of :class:`.Advice`.
-    rewrites: a :class:`.Rewrite` for each attention or loop that :func:`fuse` found.
+    rewrites: a :class:`.Rewrite` for each thing that :func:`fuse` or :func:`prepare` found.
   """
 
   platform: str

@@ -48,11 +48,13 @@ from jax_ext._src.jaxprs.flat import (
 from jax_ext._src.jaxprs.forms import (
   axes_of_our_softmax,
   can_inline,
+  checkpoint_like,
   counted_threefry_shape,
   handed_to_bodies,
   reducer,
   scan_layout,
   shard_map_like,
+  while_layout,
 )
 
 __all__ = [
@@ -72,6 +74,7 @@ __all__ = [
   "bind",
   "bodies",
   "can_inline",
+  "checkpoint_like",
   "closed_bodies",
   "counted_threefry_shape",
   "dependents",
@@ -95,6 +98,7 @@ __all__ = [
   "staged",
   "traced_like",
   "typed_like",
+  "while_layout",
   "with_bodies",
   "with_fewer_results",
   "without_axis",

@@ -92,6 +92,35 @@ def scan_layout(scan: Equation) -> ScanLayout:
   )
 
 
+class WhileLayout(NamedTuple):
+  """A `while_loop`'s two bodies, and the operands that each takes."""
+
+  test: ClosedJaxpr
+  step: ClosedJaxpr
+  test_operands: list[int]
+  step_operands: list[int]
+  states: list[int]  # Both take these last.
+
+
+def while_layout(loop: Equation) -> WhileLayout:
+  for_test, for_step = loop.params["cond_nconsts"], loop.params["body_nconsts"]
+  states = list(range(for_test + for_step, len(loop.invars)))
+  return WhileLayout(
+    test=loop.params["cond_jaxpr"],
+    step=loop.params["body_jaxpr"],
+    test_operands=[*range(for_test), *states],
+    step_operands=list(range(for_test, len(loop.invars))),
+    states=states,
+  )
+
+
+def checkpoint_like(remat: Equation, function: Callable[..., Value]) -> Callable[..., Value]:
+  """The function may have other arguments, so a choice for each argument holds for all."""
+  prevents = remat.params["prevent_cse"]
+  prevents = any(prevents) if isinstance(prevents, tuple) else prevents
+  return jax.checkpoint(function, prevent_cse=prevents, policy=remat.params["policy"])
+
+
 def handed_to_bodies(equation: FlatEquation) -> Sequence[Variable | None]:
   """For the first inputs of its bodies, the operand that each always is, if there is one."""
   if equation.primitive == "scan":

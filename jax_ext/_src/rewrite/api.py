@@ -11,7 +11,9 @@ import jax
 from jax_ext._src import jaxprs
 from jax_ext._src.fused.operation import Enclosing
 from jax_ext._src.nn import calculus
+from jax_ext._src.rewrite import stand_ins
 from jax_ext._src.rewrite.findings import Rewrite
+from jax_ext._src.rewrite.prepared_array import is_prepared
 from jax_ext._src.rewrite.walk import Rewriter
 
 Parameters = ParamSpec("Parameters")
@@ -57,6 +59,23 @@ def run_rewritten(function: Callable[[], Result], at_any_size: bool = False) -> 
   return Outcome(jax.tree.unflatten(structure, leaves), findings, was_differentiated)
 
 
+def _run_with_prepared_arrays(
+  function: Callable[..., Result], arguments: tuple[object, ...]
+) -> Outcome[Result]:
+  """Their products are replaced first. Attention and loops are then sought in what that gives."""
+  if not any(map(is_prepared, jax.tree.leaves(arguments, is_prepared))):
+    return run_rewritten(lambda: function(*arguments))
+  served: list[Rewrite] = []
+  outcome = run_rewritten(lambda: stand_ins.call(function, arguments, served.append))
+  if log.value:
+    log.value.findings += served
+  return outcome._replace(findings=served + outcome.findings)
+
+
+def _apply(function: Callable[..., Result], args: Any, kwargs: Any) -> Result:
+  return function(*args, **kwargs)
+
+
 def _run_with_nnx_state(call: tuple[Any, ...]) -> Outcome[Any]:
   """NNX lets a function change its modules only in the trace that made them.
 
@@ -67,21 +86,23 @@ def _run_with_nnx_state(call: tuple[Any, ...]) -> Outcome[Any]:
   def is_stateful(node: object) -> bool:
     return nnx is not None and isinstance(node, (nnx.Module, nnx.Object, nnx.Variable))
 
-  def apply(function: Callable[..., Result], args: Any, kwargs: Any) -> Result:
-    return function(*args, **kwargs)
+  def is_whole(node: object) -> bool:
+    return is_stateful(node) or is_prepared(node)
 
-  leaves, structure = jax.tree.flatten(call if nnx else (), is_stateful)
+  leaves, structure = jax.tree.flatten(call if nnx else (), is_whole)
   if not nnx or not (nodes := list(filter(is_stateful, leaves))):
-    return run_rewritten(lambda: apply(*call))
+    return _run_with_prepared_arrays(_apply, call)
   graph, state = nnx.split(nodes)
+  others = [None if is_stateful(leaf) else leaf for leaf in leaves]
 
-  def on_copies() -> tuple[Any, Any]:
+  def on_copies(state: object, others: list[object]) -> tuple[Any, Any]:
     copies = nnx.merge(graph, state, copy=True)
     waiting = iter(copies)
-    own = (next(waiting) if is_stateful(leaf) else leaf for leaf in leaves)
-    return apply(*jax.tree.unflatten(structure, own)), nnx.state(copies)
+    own = (next(waiting) if is_stateful(a) else b for a, b in zip(leaves, others, strict=True))
+    return _apply(*jax.tree.unflatten(structure, own)), nnx.state(copies)
 
-  (result, new_state), findings, was_differentiated = run_rewritten(on_copies)
+  outcome = _run_with_prepared_arrays(on_copies, (state, others))
+  result, new_state = outcome.result
   before = dict(nnx.to_flat_state(state))
 
   def has_changed(path: object, new: Any) -> bool:
@@ -90,7 +111,7 @@ def _run_with_nnx_state(call: tuple[Any, ...]) -> Outcome[Any]:
 
   if changed := [each for each in nnx.to_flat_state(new_state) if has_changed(*each)]:
     nnx.update(nodes, nnx.from_flat_state(changed))
-  return Outcome(result, findings, was_differentiated)
+  return outcome._replace(result=result)
 
 
 def _why_nothing(name: str, outcome: Outcome[Any]) -> str:
@@ -108,6 +129,8 @@ def fuse(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
   It traces ``f``, and finds them by what they compute, however they are written. Code is rewritten
   only where that gives the same values and gradients, to rounding, and is faster.
   :func:`explain` lists what was rewritten, and why anything else was not.
+
+  The new function also takes weights from :func:`prepare` in place of the original ones.
 
   Args:
     f: a function that :func:`jax.jit` could trace. Its arguments need not be arrays. Apply ``jit``,

@@ -1,20 +1,19 @@
 """Decides whether attention that has been found is rewritten."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
 from jax_ext._src import checks, compat, jaxprs, settings
 from jax_ext._src.fused import primitives
 from jax_ext._src.fused.call import Call as FusedCall
 from jax_ext._src.fused.operation import REFERENCE, Enclosing
 from jax_ext._src.fused.selection import Refused
-from jax_ext._src.jaxprs import FlatEquation, Variable
+from jax_ext._src.jaxprs import FlatEquation
 from jax_ext._src.rewrite import attention_options
 from jax_ext._src.rewrite.attention_call import Call, fused_attention
 from jax_ext._src.rewrite.findings import NearMiss, Replacement
+from jax_ext._src.rewrite.replacing import Readers
 from jax_ext._src.rewrite.tracking import Track
-
-Readers = Mapping[Variable, Sequence[FlatEquation | None]]  # None stands for the outputs.
 
 
 def _fused_calls(jaxpr: jaxprs.Jaxpr) -> Iterator[jaxprs.Equation]:

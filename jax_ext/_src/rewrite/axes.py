@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jax_ext._src.jaxprs import FlatEquation, Variable
@@ -33,6 +34,11 @@ def finest(*axes: Iterable[Atom]) -> Axis:
   """The atoms of some axes, in order, as far as they have been split."""
   runs = (finest(atom.parts) if atom.parts else (atom,) for axis in axes for atom in axis)
   return tuple(atom for run in runs for atom in run)
+
+
+def are_same(first: Iterable[Atom], second: Iterable[Atom]) -> bool:
+  """Whether they have the same atoms, in any order."""
+  return set(finest(first)) == set(finest(second))
 
 
 def size_of(atoms: Iterable[Atom]) -> int:
@@ -68,6 +74,14 @@ def after(equation: FlatEquation, axes: Axes) -> Axes | None:
   if equation.primitive == "reshape" and equation.params["dimensions"] is None:
     return reshaped(axes, shape)
   return None
+
+
+def arranged(x: jax.Array, old: Axes, new: Axes) -> jax.Array:
+  """The array with the same atoms in other axes. Axes beyond `old` stay as they are."""
+  before, after, rest = finest(*old), finest(*new), x.shape[len(old) :]
+  x = x.reshape((*(atom.size for atom in before), *rest))
+  x = x.transpose((*(before.index(atom) for atom in after), *range(len(before), x.ndim)))
+  return x.reshape((*map(size_of, new), *rest))
 
 
 class Placed(NamedTuple):

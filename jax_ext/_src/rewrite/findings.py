@@ -15,11 +15,12 @@ class NearMiss(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Rewrite:
-  """Attention or a loop that :func:`fuse` found, in a :class:`Report`.
+  """Something that :func:`fuse` or :func:`prepare` found, in a :class:`Report`.
 
   Attributes:
-    kind: ``"attention"`` or ``"loop"``.
-    source: the file and line of its first product, or of its scan.
+    kind: ``"attention"`` or ``"loop"``; a ``"product"`` or ``"lookup"`` on prepared weights; or a
+      ``"matrix"`` that :func:`prepare` considered.
+    source: the file and line of its first product, of its scan, or of the use that decided.
     reason: why it was left as it is, or None if it was rewritten.
 
   Examples:
@@ -29,7 +30,7 @@ class Rewrite:
     'the softmax is over another axis than the second product sums'
   """
 
-  kind: Literal["attention", "loop"]
+  kind: Literal["attention", "loop", "product", "lookup", "matrix"]
   source: str
   reason: str | None
 
@@ -42,4 +43,4 @@ class Replacement(NamedTuple):
   """Gives an equation's results from other operands."""
 
   operands: Sequence[Variable]
-  run: Callable[..., Sequence[jax.Array]]
+  run: Callable[..., Sequence[jax.Array | None]]  # None is for a result that nothing will read.

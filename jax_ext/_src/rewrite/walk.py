@@ -4,7 +4,6 @@ Calls to `jit` are inlined for the search, because attention is spread over seve
 call that no rewrite touches is then bound whole again, so its trace stays cached.
 """
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +13,14 @@ import jax
 
 from jax_ext._src import jaxprs, origins
 from jax_ext._src.fused.operation import Enclosing
-from jax_ext._src.jaxprs import FlatEquation, FlatProgram, Variable
-from jax_ext._src.rewrite import attention, loops, random_bits
+from jax_ext._src.jaxprs import FlatEquation, FlatProgram
+from jax_ext._src.rewrite import attention, loops, random_bits, replacing
 from jax_ext._src.rewrite.facts import Fact, Facts
 from jax_ext._src.rewrite.findings import NearMiss, Replacement, Rewrite
+from jax_ext._src.rewrite.replacing import Replacements
 from jax_ext._src.rewrite.tracking import Tracker
 
 Function = Callable[..., Sequence[jax.Array]]
-Replacements = dict[FlatEquation, Replacement]
 # Others, such as those with custom derivatives, keep their bodies.
 _LOOKED_INTO = {"jit", "remat2", "scan", "while", "cond", "shard_map"}
 
@@ -29,45 +28,6 @@ _LOOKED_INTO = {"jit", "remat2", "scan", "while", "cond", "shard_map"}
 class Rewritten(NamedTuple):
   run: Function | None  # None if nothing has changed.
   findings: list[Rewrite]
-
-
-def _readers(program: FlatProgram) -> attention.Readers:
-  readers: dict[Variable, list[FlatEquation | None]] = collections.defaultdict(list)
-  for equation in program.equations:
-    for operand in equation.operands:
-      readers[operand].append(equation)
-  for output in program.outputs:
-    readers[output].append(None)
-  return readers
-
-
-def _run(program: FlatProgram, replacements: Replacements, *inputs: jax.Array) -> list[jax.Array]:
-  def operands(equation: FlatEquation) -> Sequence[Variable]:
-    return replacements[equation].operands if equation in replacements else equation.operands
-
-  opened = {call for equation in replacements for call in equation.calls}
-  for variable in (x for each in replacements.values() for x in each.operands):
-    calls = variable.producer.calls if variable.producer else ()
-    opened.update(call for call in calls if variable not in call.results)
-  arrays = jaxprs.Environment(zip(program.inputs, inputs, strict=True))
-  bound: set[FlatEquation] = set()
-
-  def stays_whole(call: FlatEquation) -> bool:
-    return call not in opened and all(x in arrays or x.value is not None for x in call.operands)
-
-  for equation in jaxprs.needed_for(program.outputs, program.equations, operands):
-    if not bound.isdisjoint(equation.calls):
-      continue
-    if call := next(filter(stays_whole, equation.calls), None):
-      arrays.apply(call)
-      bound.add(call)
-    elif equation in replacements:
-      with equation.context():
-        results = replacements[equation].run(*(arrays[x] for x in operands(equation)))
-      arrays.update(zip(equation.results, results, strict=True))
-    else:
-      arrays.apply(equation)
-  return [arrays[output] for output in program.outputs]
 
 
 class Rewriter:
@@ -94,7 +54,7 @@ class Rewriter:
 
     program = jaxprs.outline(closed, inputs, inlines, facts.add)
     replacements, findings = self._search(program, facts)
-    run = functools.partial(_run, program, replacements) if replacements else None
+    run = functools.partial(replacing.run, program, replacements) if replacements else None
     return Rewritten(run, findings)
 
   def _search(self, program: FlatProgram, facts: Facts) -> tuple[Replacements, list[Rewrite]]:
@@ -110,7 +70,7 @@ class Rewriter:
         reason = str(error)
       findings.append(Rewrite(kind, origins.source_of(first), reason))
 
-    tracker, readers = Tracker(program.equations, facts), _readers(program)
+    tracker, readers = Tracker(program.equations, facts), replacing.readers(program)
     for equation in program.equations:
       replacement, inside = self._in_bodies(equation, facts)
       findings += inside
