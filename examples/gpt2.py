@@ -35,7 +35,7 @@ class Model:
     for i in range(self.n_layer):
       for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):
         yield f"h.{i}.{name}", weights.pop(f"h.{i}.{name}.weight")
-    yield "logits", weights["wte.weight"].T
+    yield "embedding", weights.pop("wte.weight").T
 
   def hidden(
     self, weights: Weights, tokens: jax.Array, positions: jax.Array, attend: Attend
@@ -47,7 +47,7 @@ class Model:
       x = nn.standardize(x, epsilon=self.layer_norm_epsilon)
       return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    x = weights["wte.weight"][tokens] + weights["wpe.weight"][positions]
+    x = generation.embed(weights, tokens) + weights["wpe.weight"][positions]
     for i in range(self.n_layer):
       projected = dense(f"h.{i}.attn.c_attn", norm(f"h.{i}.ln_1", x))
       heads = jnp.unstack(projected.reshape(*tokens.shape, 3, self.n_head, -1), axis=2)
@@ -56,7 +56,7 @@ class Model:
     return norm("ln_f", x)
 
   def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
-    return nn.linear(hidden, weights["logits"])
+    return nn.linear(hidden, weights["embedding"])
 
 
 if __name__ == "__main__":

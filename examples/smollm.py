@@ -50,8 +50,9 @@ class Model:
       for name, parts in DENSE.items():
         rows = [weights.pop(f"layers.{i}.{part}_proj.weight") for part in parts]
         yield f"layers.{i}.{name}", jnp.concatenate(rows).T
-    # A model that ties this matrix to the embeddings does not store it.
-    yield "logits", weights.pop("lm_head.weight", weights["embed_tokens.weight"]).T
+    yield "embedding", weights.pop("embed_tokens.weight").T
+    if "lm_head.weight" in weights:  # Otherwise the logits are tied to the embedding.
+      yield "logits", weights.pop("lm_head.weight").T
 
   def hidden(
     self, weights: Weights, tokens: jax.Array, positions: jax.Array, attend: Attend
@@ -68,9 +69,10 @@ class Model:
       return nn.linear(x, weights[name])
 
     def norm(name: str, x: jax.Array) -> jax.Array:
-      return nn.standardize(x, mean=0.0, epsilon=self.rms_norm_eps) * weights[f"{name}.weight"]
+      mean_square = jnp.square(x).mean(-1, keepdims=True)
+      return x * jax.lax.rsqrt(mean_square + self.rms_norm_eps) * weights[f"{name}.weight"]
 
-    x = weights["embed_tokens.weight"][tokens]
+    x = generation.embed(weights, tokens)
     for i in range(self.num_hidden_layers):
       layer = f"layers.{i}"
       normed = norm(f"{layer}.input_layernorm", x)
@@ -83,7 +85,7 @@ class Model:
     return norm("norm", x)
 
   def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
-    return nn.linear(hidden, weights["logits"])
+    return nn.linear(hidden, weights.get("logits", weights["embedding"]))
 
 
 if __name__ == "__main__":

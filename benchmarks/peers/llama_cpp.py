@@ -7,17 +7,35 @@ import subprocess
 import tempfile
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 import smollm
 from generation import Tensors
 
 from benchmarks import machine
 
-_TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
+_TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def available() -> bool:
   return bool(shutil.which("llama-bench"))
+
+
+def _type_of(name: str, tensor: np.ndarray, storage: str) -> gguf.GGMLQuantizationType:
+  """In a Q4_0 file of SmolLM2, `llama-quantize` gives the tied embedding Q8_0."""
+  if storage == "int4" and "embed_tokens" in name:
+    storage = "int8"
+  return gguf.GGMLQuantizationType[_TYPES[storage] if tensor.ndim == 2 else "F32"]
+
+
+def rounded(tensors: Tensors, storage: str) -> Tensors:
+  """The weights that llama.cpp's file would hold, in float32."""
+
+  def through_file(name: str, tensor: np.ndarray) -> np.ndarray:
+    kind = _type_of(name, tensor, storage)
+    return gguf.dequantize(gguf.quantize(tensor, kind), kind)
+
+  return {name: jnp.asarray(through_file(name, np.float32(x))) for name, x in tensors.items()}
 
 
 def _write(path: pathlib.Path, model: smollm.Model, tensors: Tensors, storage: str) -> None:
@@ -35,8 +53,8 @@ def _write(path: pathlib.Path, model: smollm.Model, tensors: Tensors, storage: s
   writer.add_tokenizer_model("none")
   names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.num_hidden_layers)
   for key, tensor in tensors.items():
-    kind = gguf.GGMLQuantizationType[_TYPES[storage] if tensor.ndim == 2 else "F32"]
-    data = gguf.quantize(np.asarray(tensor, np.float32), kind)
+    values = np.asarray(tensor, np.float32)
+    data = gguf.quantize(values, kind := _type_of(key, values, storage))
     writer.add_tensor(names.get_name(key, (".weight",)), data, raw_dtype=kind)
   writer.write_header_to_file()
   writer.write_kv_data_to_file()

@@ -18,6 +18,7 @@ SUITES = {
   "prepared": "recurrent layers on prepared weights",
   "dense": "nn.linear on prepared weights",
   "decoding": "a language model's speed in each storage type",
+  "encoder": "an unchanged encoder on prepared weights, beside ONNX Runtime",
   "quality": "what narrow weights cost trained models",
   "models": "whole models, with jax_ext and without",
   "policy": "a recurrent policy's rollouts and updates",

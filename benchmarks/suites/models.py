@@ -18,7 +18,7 @@ def _prefills(settings: Settings) -> list[timing.Contender]:
   """The example's distilgpt2 over its whole context, up to the next token's logits."""
   model, tensors = language_models.distilgpt2(settings)
   weights = generation.prepare(model, tensors, None)
-  vocabulary = len(weights["wte.weight"])
+  vocabulary = weights["embedding"].shape[1]
   tokens = np.random.default_rng(0).integers(vocabulary, size=(1, model.max_length))
 
   def on(module: ModuleType) -> timing.Contender:

@@ -10,10 +10,12 @@ import numpy as np
 import voice_activity
 
 from benchmarks import report
+from benchmarks.peers import llama_cpp
 from benchmarks.settings import Settings
 from benchmarks.workloads import STORAGES, language_models, speech
 from jax_ext import nn
 
+_LLAMA_CPP = ("int8", "Q8_0"), ("int4", "Q4_0")
 _NOISES = 0.0, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3  # The louder ones bring close decisions.
 
 
@@ -43,29 +45,43 @@ def _noisy_speech(settings: Settings) -> np.ndarray:
   return np.concatenate([clean + level * noise for level in settings.pick(_NOISES, _NOISES[:1])])
 
 
-def tables(settings: Settings) -> Iterator[str]:
+def _language_model(settings: Settings) -> str:
   model, tensors = language_models.smollm2(settings)
   text = language_models.smollm2_tokens("\n".join(pydoc_data.topics.topics.values()), settings)
-  audio, predictions, chances = _noisy_speech(settings), {}, {}
+  rows = [(each, None) for each in STORAGES if "float" in each] + [
+    *language_models.INTEGER_STORAGES
+  ]
+  predictions = {}
+  for row in settings.pick(rows, (rows[0], rows[-1])):
+    weights = generation.prepare(model, tensors, *row)
+    predictions[language_models.storage_name(*row)] = _predict(model, weights, text, settings)
+  for storage, name in settings.pick(_LLAMA_CPP, _LLAMA_CPP[-1:]):
+    weights = generation.prepare(model, llama_cpp.rounded(tensors, storage), "float32")
+    predictions[f"llama.cpp's {name} weights"] = _predict(model, weights, text, settings)
+  exact, lines = predictions["float32"], []
+  for name, (perplexity, likeliest) in predictions.items():
+    is_rounded_more = "int4" in name or "Q4" in name or "activations" in name
+    loss = perplexity / exact.perplexity - 1
+    assert abs(loss) < (0.5 if is_rounded_more else 0.01), f"{name} strays too far"
+    same = np.mean(likeliest == exact.likeliest)
+    lines.append([name, f"{perplexity:.3f}", f"{loss:+.1%}", f"{same:.1%}"])
+  return report.markdown(["SmolLM2-135M", "perplexity", "change", "same likeliest token"], lines)
+
+
+def _voice_detector(settings: Settings) -> str:
+  audio, chances, lines = _noisy_speech(settings), {}, []
   for storage in settings.pick(STORAGES, ("float32", "int8")):
-    weights = generation.prepare(model, tensors, storage)
-    predictions[storage] = _predict(model, weights, text, settings)
     detector = voice_activity.load(storage)
     chances[storage] = np.asarray(voice_activity.speech_probabilities(detector, audio))
-  exact, exact_chances, lines = predictions["float32"], chances["float32"], []
-  for storage, (perplexity, likeliest) in predictions.items():
-    np.testing.assert_allclose(perplexity, exact.perplexity, rtol=0.01, equal_nan=False)
-    np.testing.assert_allclose(chances[storage], exact_chances, atol=0.1, equal_nan=False)
-    changed = (chances[storage] > 0.5) != (exact_chances > 0.5)
-    lines.append(
-      [
-        storage,
-        f"{perplexity:.3f}",
-        f"{np.mean(likeliest == exact.likeliest):.1%}",
-        f"{changed.sum()} of {len(changed)}",
-        f"{np.abs(chances[storage] - exact_chances).max():.4f}",
-      ]
-    )
-  header = ["storage", "SmolLM2: perplexity", "same likeliest token"]
-  header += ["voice detector: decisions changed", "largest change in probability"]
-  yield report.markdown(header, lines)
+  for storage, own in chances.items():
+    np.testing.assert_allclose(own, chances["float32"], atol=0.1, equal_nan=False)
+    changed = (own > 0.5) != (chances["float32"] > 0.5)
+    largest = np.abs(own - chances["float32"]).max()
+    lines.append([storage, f"{changed.sum()} of {len(changed)}", f"{largest:.4f}"])
+  header = ["voice detector", "decisions changed", "largest change in probability"]
+  return report.markdown(header, lines)
+
+
+def tables(settings: Settings) -> Iterator[str]:
+  yield _language_model(settings)
+  yield _voice_detector(settings)

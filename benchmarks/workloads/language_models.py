@@ -10,6 +10,14 @@ from generation import Tensors
 from benchmarks.settings import Settings
 
 _VOCABULARY, _WIDTH, _LENGTH = 256, 32, 64
+# The matrices' storage, and the activations' rounding.
+INTEGER_STORAGES = ("int8", None), ("int8", "int8"), ("int4", None), ("int4", "int8")
+
+
+def storage_name(storage: str | None, activations: str | None) -> str:
+  return (
+    f"{storage}, {activations} activations" if activations else storage or "float32, left to XLA"
+  )
 
 
 def _random(shapes: dict[str, tuple[int, ...]]) -> Tensors:

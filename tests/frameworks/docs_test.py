@@ -12,6 +12,9 @@ class DocsTest(harness.TestCase):
   def test_guide(self):
     self.assert_page_runs("docs/guides/speed-up.md")
 
+  def test_encoder_guide(self):
+    self.assert_page_runs("docs/guides/encoder.md")
+
 
 if __name__ == "__main__":
   absltest.main()

@@ -2,11 +2,13 @@
 
 import sys
 
+import jax
 import numpy as np
 import torch
 import transformers
 from absl.testing import absltest, parameterized
 
+import jax_ext
 from benchmarks.workloads.speech import babble
 from jax_ext import nn
 from tests.support import harness
@@ -15,6 +17,8 @@ sys.path.insert(0, str(harness.ROOT / "examples"))
 import generation  # noqa: E402
 import gpt2  # noqa: E402
 import layer_norm_lstm  # noqa: E402
+import minilm  # noqa: E402
+import sampling  # noqa: E402
 import smollm  # noqa: E402
 import voice_activity  # noqa: E402
 
@@ -51,6 +55,41 @@ class LanguageModelsTest(harness.TestCase):
       return model.logits(weights, generation.forward(model, weights, cache, tokens, 0, starts)[0])
 
     self.assert_close(logits(weights), logits(rounded))
+    greedy = generation.generate(model, weights, tokens, 3)
+    np.testing.assert_array_equal(generation.generate(model, weights, tokens, 3, 1e-6), greedy)
+
+
+class SamplingTest(harness.TestCase):
+  @parameterized.parameters(1e-6, 0.3, 0.9, 1.0)
+  def test_top_p_draws_as_a_sort_would(self, p):
+    random, draws = np.random.default_rng(0), 10_000
+    logits = np.float32(random.normal(size=700) * 3).round()  # So that the edge cuts through a tie.
+    logits[::7] = -np.inf
+    order = np.argsort(-logits, kind="stable")
+    chances = np.exp(np.float64(logits[order]))
+    expected = np.zeros(len(logits))
+    expected[order] = np.where(chances.cumsum() - chances < p * chances.sum(), chances, 0)
+    expected *= draws / expected.sum()
+    tokens = jax.jit(sampling.top_p)(jax.random.key(0), np.tile(logits, (draws, 1)), p)
+    counts = np.bincount(tokens, minlength=len(logits))
+    self.assertEqual(counts[expected == 0].sum(), 0)
+    np.testing.assert_array_less(np.abs(counts - expected), 4 * np.sqrt(expected) + 3)
+
+
+class EncoderTest(harness.TestCase):
+  def test_hidden_states_of_a_padded_batch(self):
+    encode, weights = minilm.fetch()
+    tokens, is_real = minilm.tokenize([PROMPT, "Scientists have found that"])
+    with torch.no_grad():
+      theirs = transformers.AutoModel.from_pretrained(minilm.DEFAULT)
+      expected = theirs(torch.tensor(tokens), torch.tensor(is_real)).last_hidden_state.numpy()
+    fused = jax.jit(jax_ext.fuse(encode))
+    self.assert_close(
+      fused(jax_ext.prepare(encode, weights, tokens, is_real), tokens, is_real), expected
+    )
+    narrow = jax_ext.prepare(encode, weights, tokens, is_real, dtype="int8", activations="int8")
+    ours = minilm.pool(fused(narrow, tokens, is_real), is_real)
+    self.assertGreater((ours * minilm.pool(expected, is_real)).sum(-1).min(), 0.995)
 
 
 class VoiceActivityTest(harness.TestCase):
