@@ -16,48 +16,53 @@ JAX_EXT_INLINE Bits<float> LoadWords(const Tiles<float>& tiles, const char* step
 // Follows a tile's columns along the inputs, a run at a time.
 template <int Vectors>
 class Groups {
+  static constexpr int kPanels = Vectors / kVectorsInPanel;
+
  public:
   JAX_EXT_INLINE Groups(const Tiles<float>& tiles, int64_t first_input)
-      : matrix_(*tiles.prepared),
-        size_(matrix_.format.group_size ? matrix_.format.group_size : INT64_MAX),
-        panel_stride_(matrix_.format.Groups(matrix_.inputs) * kPreparedWidth),
-        index_(tiles.first_column / kPreparedWidth * panel_stride_ +
-               first_input / size_ * kPreparedWidth),
-        left_(size_ - first_input % size_) {}
+      : scale_type_(tiles.prepared->scales.type),
+        scales_(tiles.prepared->scales.data),
+        zero_points_(tiles.prepared->zero_points) {
+    const PreparedFormat& format = tiles.prepared->format;
+    size_ = format.group_size ? format.group_size : INT64_MAX;
+    panel_stride_ = format.Groups(tiles.prepared->inputs) * kPreparedWidth;
+    const int64_t group = first_input < size_ ? 0 : first_input / size_;
+    const int64_t first = tiles.first_column / kPreparedWidth * panel_stride_;
+    index_ = first + group * kPreparedWidth;
+    ahead_ = first + kPanels * (panel_stride_ + group * kPreparedWidth);
+    left_ = size_ - (first_input - group * size_);
+  }
 
   JAX_EXT_INLINE void Advance(int64_t inputs) {
     if ((left_ -= inputs) > 0) return;
     index_ += kPreparedWidth;
+    ahead_ += kPanels * kPreparedWidth;
     left_ = size_;
   }
 
   JAX_EXT_INLINE void LoadScales(Vector<float>* scales) const {
-    WithFormat<float>(matrix_.scales.type, [&](auto format) __attribute__((always_inline)) {
+    WithFormat<float>(scale_type_, [&](auto format) __attribute__((always_inline)) {
       JAX_EXT_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
-        const int64_t index = IndexOf(vector);
-        scales[vector] = Read(format, matrix_.scales.data, index, index + kLanes<float>);
+        scales[vector] = Read(format, scales_, IndexOf(vector), IndexOf(vector) + kLanes<float>);
       }
     });
   }
 
-  JAX_EXT_INLINE bool has_zero_points() const { return matrix_.zero_points; }
+  JAX_EXT_INLINE bool has_zero_points() const { return zero_points_; }
   JAX_EXT_INLINE Integers ZeroPoints(int vector) const {
     LanesOf<uint8_t, float> bytes;
-    std::memcpy(&bytes, matrix_.zero_points + IndexOf(vector), sizeof bytes);
+    std::memcpy(&bytes, zero_points_ + IndexOf(vector), sizeof bytes);
     return ZeroExtendBytes(bytes);
   }
 
-  // Asks for the same group of the next tile's columns. The driver asks only for their integers.
-  JAX_EXT_INLINE void PrefetchBeside() const {
-    constexpr int kPanels = Vectors / kVectorsInPanel;
-    const int64_t size = SizeOf(matrix_.scales.type);
-    JAX_EXT_UNROLL
-    for (int panel = kPanels; panel < 2 * kPanels; ++panel) {
-      const int64_t index = index_ + panel * panel_stride_;
-      Hint(matrix_.scales.data, index * size);
-      if (has_zero_points()) Hint(matrix_.zero_points, index);
+  // Asks for one group's share of what the next columns need. The driver asks only for integers.
+  JAX_EXT_INLINE void PrefetchAhead() const {
+    const int64_t size = scale_type_ == Type::kFloat32 ? 4 : 2;
+    for (int64_t i = 0; i < kPanels * kPreparedWidth * size; i += kCacheLine) {
+      Hint(scales_, ahead_ * size + i);
     }
+    if (has_zero_points()) Hint(zero_points_, ahead_);
   }
 
  private:
@@ -70,26 +75,27 @@ class Groups {
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(buffer) + offset), 0, 2);
   }
 
-  const PreparedMatrix matrix_;
-  const int64_t size_, panel_stride_;
-  int64_t index_, left_;
+  Type scale_type_;
+  const char* scales_;
+  const uint8_t* zero_points_;
+  int64_t size_, left_;                   // The inputs in a group, and those left in this one.
+  int64_t panel_stride_, index_, ahead_;  // In elements of the scales and of the zero points.
 };
 
-// Keeps a tile's prefetcher at the pace that the driver has planned, a grain of inputs at a time.
-template <int Panels>
-class GrainPrefetcher {
- public:
-  JAX_EXT_INLINE GrainPrefetcher(const Tiles<float>& tiles, int64_t steps_in_grain)
-      : prefetcher_(tiles.prefetcher),
-        bytes_(CeilDiv(tiles.prefetch_bytes * steps_in_grain, tiles.prefetch_period)),
-        stride_(tiles.prefetch_stride) {}
-
-  JAX_EXT_INLINE bool is_active() const { return prefetcher_ && !prefetcher_->empty(); }
-  JAX_EXT_INLINE void Fetch() const { prefetcher_->Fetch<Panels>(bytes_, stride_); }
-
- private:
-  Prefetcher* const prefetcher_;
-  const int64_t bytes_, stride_;
-};
+// Calls multiply(steps) for stretches that add up to `depth`, and prefetches between them.
+template <int Panels, class Multiply>
+JAX_EXT_INLINE void EachStretch(const Tiles<float>& tiles, int64_t depth,
+                                const Multiply& multiply) {
+  Prefetcher* const prefetcher = tiles.prefetcher;
+  do {
+    int64_t steps = depth;
+    if (prefetcher && !prefetcher->empty()) {
+      prefetcher->Fetch<Panels>(tiles.prefetch_bytes, tiles.prefetch_stride);
+      steps = Min(depth, tiles.prefetch_period);
+    }
+    multiply(steps);
+    depth -= steps;
+  } while (depth > 0);
+}
 
 }  // namespace jax_ext::JAX_EXT_ISA

@@ -30,8 +30,12 @@ struct IntegerProducts {
 template <class Op, int Height, int Panels>
 class IntegerTile {
   static constexpr int kVectors = Panels * kVectorsInPanel;
-  static constexpr int kStepsInGrain = kInputGrain / kInputsInWord;
   static constexpr int kStepsInLine = 8 / Op::kWidth;
+  static constexpr int kMiddle = 1 << (Op::kWidth - 1);
+  static constexpr int kSummaryWords = sizeof(RunSummary) / sizeof(float);
+  // Large tiles keep their totals in memory. Left to choose, GCC would put some sums there.
+  static constexpr bool kTotalsFit = 2 * Height * kVectors <= kMostSums;
+  using Totals = TileSums<float, Height, kVectors>;
 
  public:
   static void Run(const Tiles<float>& tiles) {
@@ -39,36 +43,26 @@ class IntegerTile {
     const int64_t run = matrix.format.RunLength() / kInputsInWord, stride = tiles.a.row_stride;
     // From the first step's word to its run's summary.
     const int64_t to_summary = IntegerWords(matrix.inputs) - tiles.first_step +
-                               tiles.first_step / run * sizeof(RunSummary) / sizeof(float);
-    const GrainPrefetcher<Panels> prefetcher(tiles, kStepsInGrain);
+                               (tiles.first_step ? tiles.first_step / run * kSummaryWords : 0);
     const Groups<kVectors> first_groups(tiles, tiles.first_step * kInputsInWord);
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
-      TileSums<float, Height, kVectors> totals;
+      Totals totals;
       totals.Clear();
-      // Large tiles keep their totals in memory. Left to choose, GCC would put some sums there.
-      if constexpr (2 * Height * kVectors > kMostSums) asm("" : : "r"(&totals) : "memory");
       Groups<kVectors> groups = first_groups;
       const float* a = tiles.a.data + tile * Height * stride;
       const float* summary = a + to_summary;
       const char* line = tiles.b;
       for (int64_t left = tiles.depth; left > 0; left -= run) {
-        IntegerTile sums;
-        sums.Start(groups, summary, stride);
-        const bool prefetches = prefetcher.is_active();
-        if (prefetches) groups.PrefetchBeside();
-        const float* const end = a + Min(left, run);
-        do {
-          if (prefetches) prefetcher.Fetch();
-          for (int step = 0; step < kStepsInGrain; step += kStepsInLine) {
-            sums.AddLine(tiles, a, stride, line);
-            a += kStepsInLine;
-            line += kLineBytes;
-          }
-        } while (a != end);
-        sums.AddTo(totals, groups, summary, stride);
-        if constexpr (2 * Height * kVectors > kMostSums) asm("" : : : "memory");
+        if constexpr (!kTotalsFit) asm("" : : "r"(&totals), "r"(&groups) : "memory");
+        if (tiles.prefetcher && tile == 0) groups.PrefetchAhead();
+        IntegerTile own;
+        own.Start(summary, stride);
+        own.Separate();
+        own.Accumulate(tiles, Min(left, run), a, line);
+        own.Separate();
+        own.AddTo(totals, groups, summary, stride);
         groups.Advance(run * kInputsInWord);
-        summary += sizeof(RunSummary) / sizeof(float);
+        summary += kSummaryWords;
       }
       totals.Finish(tiles, tile * Height);
     }
@@ -86,23 +80,46 @@ class IntegerTile {
     return summary;
   }
 
-  // The sums start with what the zero points take away.
-  JAX_EXT_INLINE void Start(const Groups<kVectors>& groups, const float* summary, int64_t stride) {
-    const auto start = [&](const auto& zero_points) __attribute__((always_inline)) {
-      EachPlace<Height, kVectors>([&](int row, int vector) __attribute__((always_inline)) {
-        const Integers negated = Splat(SummaryAt(summary + row * stride).negated);
-        sums_[row][vector] = negated * (zero_points(vector) - Op::kOffset);
-      });
-    };
-    if (groups.has_zero_points())
-      return start([&](int vector) { return groups.ZeroPoints(vector); });
-    start([](int) { return 1 << (Op::kWidth - 1); });
+  // The sums start with what a zero point in the middle of the range takes away.
+  JAX_EXT_INLINE void Start(const float* summary, int64_t stride) {
+    EachPlace<Height, kVectors>([&](int row, int vector) __attribute__((always_inline)) {
+      sums_[row][vector] =
+          Splat(SummaryAt(summary + row * stride).negated) * (kMiddle - Op::kOffset);
+    });
+  }
+
+  // Gives each sum a register of its own here. Otherwise GCC moves them around in the inner loop.
+  JAX_EXT_INLINE void Separate() {
+    EachPlace<Height, kVectors>([&](int row, int vector) __attribute__((always_inline)) {
+      Integers sum = sums_[row][vector];
+#if defined(__x86_64__)
+      asm volatile("" : "+v"(sum));
+#elif defined(__aarch64__)
+      asm volatile("" : "+w"(sum));
+#endif
+      sums_[row][vector] = sum;
+    });
+  }
+
+  JAX_EXT_INLINE void Accumulate(const Tiles<float>& tiles, int64_t depth, const float*& a,
+                                 const char*& line) {
+    const int64_t stride = tiles.a.row_stride;
+    EachStretch<Panels>(tiles, depth, [&](int64_t steps) __attribute__((always_inline)) {
+      do {
+        AddLine(tiles, a, stride, line);
+        a += kStepsInLine;
+        line += kLineBytes;
+        asm("" : "+r"(a), "+r"(line));  // As in outer_product.h.
+      } while ((steps -= kStepsInLine) != 0);
+    });
   }
 
   JAX_EXT_INLINE void AddLine(const Tiles<float>& tiles, const float* a, int64_t stride,
                               const char* line) {
     JAX_EXT_UNROLL
     for (int step = 0; step < kStepsInLine; ++step) {
+      // The second half reads the line again, as a large tile has no registers to keep it in.
+      if (step > 0 && !kTotalsFit) asm("" : "+r"(line));
       decltype(Op::Load(Bits<float>{})) weights[kVectors];
       JAX_EXT_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
@@ -116,17 +133,33 @@ class IntegerTile {
     }
   }
 
-  JAX_EXT_INLINE void AddTo(TileSums<float, Height, kVectors>& totals,
-                            const Groups<kVectors>& groups, const float* summary,
+  JAX_EXT_INLINE void AddTo(Totals& totals, const Groups<kVectors>& groups, const float* summary,
                             int64_t stride) const {
     Vector<float> scales[kVectors];
     groups.LoadScales(scales);
-    EachPlace<Height, kVectors>([&](int row, int vector) __attribute__((always_inline)) {
-      const auto sum = __builtin_convertvector(sums_[row][vector], Vector<float>);
-      Vector<float>& total = totals.at[row][vector];
-      total =
-          MultiplyAdd(sum * scales[vector], Splat(SummaryAt(summary + row * stride).scale), total);
-    });
+    const auto add = [&](auto has_zero_points) __attribute__((always_inline)) {
+      JAX_EXT_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        Vector<float> shifts;
+        if constexpr (has_zero_points) shifts = ToFloats(groups.ZeroPoints(vector) - kMiddle);
+        JAX_EXT_UNROLL
+        for (int row = 0; row < Height; ++row) {
+          const RunSummary own = SummaryAt(summary + row * stride);
+          Vector<float> sum = ToFloats(sums_[row][vector]);
+          // This is exact, because all of these are whole numbers below 2^24.
+          if constexpr (has_zero_points)
+            sum = MultiplyAdd(shifts, ToFloats(Splat(own.negated)), sum);
+          Vector<float>& total = totals.at[row][vector];
+          total = MultiplyAdd(sum * scales[vector], Splat(own.scale), total);
+        }
+      }
+    };
+    if (groups.has_zero_points()) return add(std::true_type{});
+    add(std::false_type{});
+  }
+
+  static JAX_EXT_INLINE Vector<float> ToFloats(Integers integers) {
+    return __builtin_convertvector(integers, Vector<float>);
   }
 
   Integers sums_[Height][kVectors];

@@ -13,7 +13,6 @@ template <int Width, int Panels, class Use>
 JAX_EXT_INLINE void EachWeight(const Tiles<float>& tiles, const Use& use) {
   constexpr int kVectors = Panels * kVectorsInPanel;
   const int64_t run = tiles.prepared->format.RunLength();
-  const GrainPrefetcher<Panels> prefetcher(tiles, kInputGrain);
   Groups<kVectors> groups(tiles, tiles.first_step);
   const char* line = tiles.b;
   for (int64_t input = 0; input < tiles.depth; groups.Advance(run)) {
@@ -25,9 +24,7 @@ JAX_EXT_INLINE void EachWeight(const Tiles<float>& tiles, const Use& use) {
           groups.has_zero_points() ? groups.ZeroPoints(vector) : Splat(1 << (Width - 1));
       zeros[vector] = BitCast<Vector<float>>(BitCast<Bits<float>>(zero) | kCounterBits);
     }
-    if (prefetcher.is_active()) groups.PrefetchBeside();
-    for (const int64_t end = Min(tiles.depth, input + run); input < end; line += kLineBytes) {
-      if (input % kInputGrain == 0 && prefetcher.is_active()) prefetcher.Fetch();
+    const auto add_line = [&]() __attribute__((always_inline)) {
       for (int half = 0; half < 8; half += Width) {
         Bits<float> words[kVectors];
         JAX_EXT_UNROLL
@@ -43,7 +40,15 @@ JAX_EXT_INLINE void EachWeight(const Tiles<float>& tiles, const Use& use) {
           }
         }
       }
-    }
+      line += kLineBytes;
+    };
+    if (tiles.prefetcher) groups.PrefetchAhead();
+    // A stretch may end inside a line, which is then read a little early.
+    int64_t end = input;
+    EachStretch<Panels>(tiles, Min(run, tiles.depth - input),
+                        [&](int64_t steps) __attribute__((always_inline)) {
+                          for (end += steps; input < end;) add_line();
+                        });
   }
 }
 
