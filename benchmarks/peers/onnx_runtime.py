@@ -13,6 +13,7 @@ from benchmarks.workloads.attention import Attention
 from benchmarks.workloads.dense import Dense
 from benchmarks.workloads.linear_recurrence import LinearRecurrence
 from benchmarks.workloads.recurrent import Recurrent
+from jaxlib_ext import _cpu
 
 _OWN_DOMAIN = "com.microsoft"  # Of the operators that are not in the standard.
 _ABSENT = ""  # The name of an optional input that is left out.
@@ -98,8 +99,9 @@ def attention(workload: Attention) -> list[Contender]:
 
 
 def _quantized(name: str, matrices: np.ndarray) -> dict[str, np.ndarray]:
-  """An int8 LSTM's matrices, scales and zero points. Without VNNI, 8 bits overflow its sums."""
-  scales = np.abs(matrices).max(2) / 63
+  """Int8 matrices, scales and zero points. Without VNNI, 8 bits would overflow its sums."""
+  has_vnni = any("vnni" in name for name in _cpu.supported_instruction_sets())
+  scales = np.abs(matrices).max(2) / (127 if has_vnni else 63)
   return {
     name: np.round(matrices / scales[..., None]).astype(np.int8).mT.copy(),
     f"{name}_scale": scales,
@@ -219,6 +221,17 @@ def dense_int8_weights(workload: Dense) -> list[Contender]:
   return [_dense(workload, accuracy_level=1)]
 
 
+def _dynamic_dense(workload: Dense) -> Contender:
+  """As `quantize_dynamic` writes it, with one scale for all the activations."""
+  x, matrix, bias = workload.inputs()
+  constants = {name: array[0] for name, array in _quantized("matrix", matrix.T[None]).items()}
+  node = onnx.helper.make_node(
+    "DynamicQuantizeMatMul", ["x", *constants, "bias"], ["y"], domain=_OWN_DOMAIN
+  )
+  prepared = session([node], {"x": x}, ["y"], constants | {"bias": bias})
+  return Contender(lambda: prepared.run(None, {"x": x}))
+
+
 def dense_int8(workload: Dense) -> list[Contender]:
-  """It rounds the activations to 8 bits too."""
-  return [_dense(workload, accuracy_level=4)]
+  """Both ways round the activations to 8 bits too."""
+  return [_dense(workload, accuracy_level=4), _dynamic_dense(workload)]
