@@ -58,6 +58,58 @@ const Test extremes("rows_of_extreme_sizes", [](Random& random) {
   }
 });
 
+// The integer sums are exact, so all that fuse their multiply-adds must agree.
+const Test integers("integer_products_have_the_same_bits", [](Random& random) {
+  const int64_t rows = random.Between(9, 50), outputs = random.Between(1, 90);
+  const int64_t inputs = random.Chance(15) ? random.Between(770, 900) : random.Between(1, 300);
+  const int64_t group_size = random.Of({0, 0, 32, 64, 192}), panels = CeilDiv(outputs, 16);
+  const Dims groups{1, panels, group_size ? CeilDiv(inputs, group_size) : 1, 16};
+  Invocation call{"jax_ext_dense_forward_v1"};
+  call.operands = {{"x", Array::Uniform(random, Type::kFloat32, {1, rows, inputs})},
+                   {"panels", Array::Integers(random, Type::kUint8,
+                                              {1, panels, RoundUp(inputs, 16) / 4, 64}, 0, 255)},
+                   {"scales", Array::Uniform(random, Type::kFloat32, groups)},
+                   {"bias", Array::Uniform(random, Type::kFloat32, {1, outputs})}};
+  if (random.Chance(50))
+    call.operands["zero_points"] = Array::Integers(random, Type::kUint8, groups, 0, 255);
+  call.results["y"] = {Type::kFloat32, {1, rows, outputs}};
+  call.attributes = {{"bits", int64_t{8}}, {"group_size", group_size}, {"rounds", true}};
+  std::vector<double> first;
+  for (const std::string& instructions : SupportedInstructionSets()) {
+    if (instructions == "baseline" && !first.empty()) continue;
+    SelectInstructionSet(instructions);
+    const std::vector<double> y = call.Run(random.Of({1, 3})).at("y").values;
+    if (first.empty()) first = y;
+    Expect(y == first, "y differs from the default instruction set's");
+  }
+});
+
+const Test preset("recurrent_products_in_bfloat16", [](Random& random) {
+  Training exact = DrawRecurrent(random), rounded = exact;
+  rounded.forward.attributes["bfloat16_products"] = true;
+  const auto compare = [](const Invocation& call, const Arrays& expected) {
+    const Arrays alone = call.Run(1), shared = call.Run(3);
+    for (const auto& [name, array] : expected) {
+      const std::vector<double>& found = alone.at(name).values;
+      Expect(found == shared.at(name).values, name + " holds NaN or depends on the threads");
+      double size = 1, error = 0;
+      for (size_t i = 0; i < found.size(); ++i) {
+        size = std::fmax(size, std::abs(array.values[i]));
+        error = std::fmax(error, std::abs(found[i] - array.values[i]));
+      }
+      Expect(error <= 0x1p-5 * size, name + " is off by more than its operands' roundings");
+    }
+  };
+  for (const std::string& instructions : InstructionSetsToTest()) {
+    if (instructions.find("bf16") == std::string::npos && instructions.find("amx") != 0) continue;
+    SelectInstructionSet(instructions);
+    const Arrays outputs = exact.forward.Run(1);
+    compare(rounded.forward, outputs);
+    if (!exact.gradients.empty())
+      compare(rounded.Backward(outputs), exact.Backward(outputs).Run(1));
+  }
+});
+
 Training Attention(Random& random, Type type, int64_t queries, int64_t keys, int64_t width) {
   Training training{{"jax_ext_attention_forward_v1"},
                     "jax_ext_attention_backward_v1",
