@@ -120,7 +120,12 @@ FAULTS = (
   ("a program's index unchecked", "cell_loop/program.cc", "highest < access.buffer.width", "true"),
   ("a tape overwritten", "cell_loop/loop.simd.cc", "steps.begin == 0 ? Update", "true ? Update"),
   ("a reversed stream's start", "cell_loop/bindings.h", "(p.steps - 1) *", "(p.steps - 1) / 2 *"),
-  ("swapped gates", "../rnn/cells/lstm.h", "f * before + i * g;", "i * before + f * g;"),
+  (
+    "swapped gates",
+    "../rnn/cells/lstm.h",
+    "f * previous_memory + i * g;",
+    "i * previous_memory + f * g;",
+  ),
   ("a reset one step off", "rnn/sequences.h", "At(rank, time + backward)", "At(rank, time)"),
   (
     "a phase that starts early",

@@ -55,7 +55,7 @@ class Amx {
   template <class Function>
   void WithInstructions(const Function& function);
 
-  const bool is_emulated_;
+  [[maybe_unused]] const bool is_emulated_;
   EmulatedAmx emulation_;
 };
 

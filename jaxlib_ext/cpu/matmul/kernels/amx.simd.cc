@@ -88,26 +88,28 @@ AmxOperand WholeTilesOfB(const AmxOperand& b, int64_t columns, int64_t words, fl
   return {buffer, kTileSide, size};
 }
 
-void AmxBlock::Finish(const Tiles<float>& given) const {
-  const Tiles<float> tiles = given;  // A copy that no store can change.
+void AmxBlock::Finish(const Tiles<float>& tiles) const {
   const Range wanted = columns.Within(tiles.wanted);
   if (wanted.empty()) return;
-  const int64_t offset = wanted.begin - tiles.wanted.begin;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const float* own = sums[row - rows.begin] + (wanted.begin - columns.begin);
-    EachVector<float>(wanted.size(), [&](int64_t at, int64_t end) __attribute__((always_inline)) {
-      Vector<float> sum = Read(kFloat, own, at, end);
-      if (tiles.scales) sum *= Read(kFloat, tiles.scales + wanted.begin, at, end);
-      if (tiles.addend.data) {
-        const auto addend =
-            Read(kFloat, tiles.addend.data + row * tiles.addend.stride + offset, at, end);
-        sum = tiles.addend_scales
-                  ? MultiplyAdd(addend, Read(kFloat, tiles.addend_scales + offset, at, end), sum)
-                  : sum + addend;
-      }
-      Write(kFloat, tiles.c.data + row * tiles.c.row_stride + offset, at, end, sum);
-    });
-  }
+  const int64_t offset = wanted.begin - tiles.wanted.begin, count = rows.size();
+  const int64_t stride = tiles.c.row_stride, addend_stride = tiles.addend.stride;
+  EachVector<float>(wanted.size(), [&](int64_t at, int64_t end) __attribute__((always_inline)) {
+    const auto factors = [&](const float* all, int64_t first) {
+      return all ? Read(kFloat, all + first, at, end) : Splat(1.f);
+    };
+    const Vector<float> scale = factors(tiles.scales, wanted.begin);
+    const Vector<float> addend_scale = factors(tiles.addend_scales, offset);
+    const float* own = sums[0] + (wanted.begin - columns.begin);
+    float* c = tiles.c.data + rows.begin * stride + offset;
+    const float* addend = tiles.addend.data;
+    if (addend) addend += rows.begin * addend_stride + offset;
+    for (int64_t row = 0; row < count; ++row) {
+      Vector<float> sum = Read(kFloat, own + row * kAmxBlock, at, end) * scale;
+      if (addend)
+        sum = MultiplyAdd(Read(kFloat, addend + row * addend_stride, at, end), addend_scale, sum);
+      Write(kFloat, c + row * stride, at, end, sum);
+    }
+  });
 }
 
 void AmxBlock::Prefetch(const Tiles<float>& tiles, int64_t depth) const {
@@ -121,11 +123,11 @@ void AmxBlock::Prefetch(const Tiles<float>& tiles, int64_t depth) const {
 
 template <class Function>
 JAX_EXT_INLINE void Amx::WithInstructions(const Function& function) {
-  if (is_emulated_) return function(emulation_);
 #if defined(__AVX512F__)  // Every processor with AMX has it.
   AmxInstructions instructions;
-  function(instructions);
+  if (!is_emulated_) return function(instructions);
 #endif
+  function(emulation_);
 }
 
 Amx::Amx() : is_emulated_(!AreEnabled(kAmxHardware)) {

@@ -36,6 +36,103 @@ struct Split {
   Vector<float> at[Pieces];
 };
 
+// Floats that read as zeros outside their `rows` and `width`, which are not tested if `Whole`.
+template <bool Whole>
+struct ZeroPadded {
+  JAX_EXT_INLINE Vector<float> operator()(int64_t row, int64_t at) const {
+    if (Whole) return Load(data + row * stride + at);
+    if (row >= rows || at >= width) return Vector<float>{};
+    return Read(Native<float>{}, data + row * stride, at, width);
+  }
+
+  const float* data;
+  int64_t stride, rows, width;
+};
+
+// Each of these writes the pieces of an operand to the place that `to` describes.
+
+// a, with a row for each of its rows.
+template <int Pieces, class From>
+JAX_EXT_OUT_OF_LINE void SplitRows(From from, float* buffer, AmxOperand to) {
+  for (int64_t row = 0; row < RoundUp(from.rows, kTileSide); ++row) {
+    for (int64_t word = 0; word < to.stride; word += kCount) {
+      const Split<Pieces> first(from(row, 2 * word)), second(from(row, 2 * word + kCount));
+      JAX_EXT_UNROLL
+      for (int i = 0; i < Pieces; ++i) {
+        StorePairs(buffer + i * to.piece_stride + row * to.stride + word,
+                   JoinNeighbours(first.at[i], second.at[i]));
+      }
+    }
+  }
+}
+
+// b, or the transpose of a, with a row for each step.
+template <int Pieces, class From>
+JAX_EXT_OUT_OF_LINE void SplitSteps(From from, float* buffer, AmxOperand to) {
+  for (int64_t column = 0; column < RoundUp(from.width, kTileSide); column += kCount) {
+    float* target = buffer + column / kTileSide * to.tile_stride + column % kTileSide;
+    for (int64_t step = 0; step < RoundUp(from.rows, 2 * kTileSide);
+         step += 2, target += kTileSide) {
+      const Split<Pieces> first(from(step, column)), second(from(step + 1, column));
+      JAX_EXT_UNROLL
+      for (int i = 0; i < Pieces; ++i) {
+        StorePairs(target + i * to.piece_stride, JoinSteps(first.at[i], second.at[i]));
+      }
+    }
+  }
+}
+
+// Turns tiles of b's form into those of a's. Pairing the steps first has halved these shuffles.
+void TransposeTiles(const AmxOperand from, int64_t rows, float* buffer, const AmxOperand to) {
+  for (int piece = 0; piece < to.pieces; ++piece) {
+    for (int64_t row = 0; row < RoundUp(rows, kTileSide); row += kCount) {
+      const float* source = from.data + piece * from.piece_stride +
+                            row / kTileSide * from.tile_stride + row % kTileSide;
+      float* target = buffer + piece * to.piece_stride + row * to.stride;
+      for (int64_t word = 0; word < to.stride; word += kCount) {
+        Vector<float> square[kCount];
+        JAX_EXT_UNROLL
+        for (int i = 0; i < kCount; ++i) square[i] = Load(source + (word + i) * from.stride);
+        Transpose<float>(square);
+        JAX_EXT_UNROLL
+        for (int i = 0; i < kCount; ++i) Store(target + i * to.stride + word, square[i]);
+      }
+    }
+  }
+}
+
+// Splits a matrix with a row for each step, or else one with a column for each.
+void SplitFloats(ZeroPadded<false> from, bool by_steps, float* buffer, const AmxOperand& to) {
+  const int64_t depth = by_steps ? from.rows : from.width,
+                across = by_steps ? from.width : from.rows;
+  WithConstant<kMostPieces>(to.pieces, [&](auto pieces) {
+    const auto split = [&](auto source) {
+      by_steps ? SplitSteps<pieces()>(source, buffer, to) : SplitRows<pieces()>(source, buffer, to);
+    };
+    if (depth % (2 * kTileSide) || across % kTileSide) return split(from);
+    split(ZeroPadded<true>{from.data, from.stride, from.rows, from.width});
+  });
+}
+
+// Pairs the steps of one prepared panel.
+void PairPanel(const char* rows, int64_t depth, float* to) {
+  constexpr int64_t kRowBytes = 2 * kPreparedWidth;
+  int64_t step = 0;
+  for (; step + 1 < depth; step += 2, to += kTileSide) {
+    JAX_EXT_UNROLL
+    for (int at = 0; at < kTileSide; at += kCount) {
+      StorePairs(to + at, PairsOfPanel(rows + step * kRowBytes, at / kCount));
+    }
+  }
+  for (; step < RoundUp(depth, 2 * kTileSide); step += 2, to += kTileSide) {
+    for (int at = 0; at < kTileSide; at += kCount) {
+      const Vector<float> last =
+          step < depth ? Read(Bfloat16{}, rows + step * kRowBytes, at, kTileSide) : Vector<float>{};
+      StorePairs(to + at, JoinSteps(last, Vector<float>{}));
+    }
+  }
+}
+
 // A step is one element of depth here, even where the driver counts in pairs.
 template <Form A, Form B>
 class Product {
@@ -94,120 +191,53 @@ class Product {
   }
 
   AmxOperand TilesOfB(Range steps) {
-    if constexpr (B == Form::kPairs) {
-      const int64_t stride = tiles_.step_bytes / sizeof(float);
-      const float* first = reinterpret_cast<const float*>(tiles_.b) + steps.begin / 2 * stride;
-      return WholeTilesOfB({first, stride, kTileSide}, tiles_.width, steps.size() / 2, b_buffer_);
-    } else {
-      const int64_t size = PaddedWords(steps) * kTileSide;
-      const AmxOperand b{b_buffer_, kTileSide, size, b_pieces_, size * kAmxWidth / kTileSide};
-      WithConstant<B == Form::kFloats ? kMostPieces : 1>(
-          b_pieces_, [&](auto pieces) { SplitB<pieces()>(steps, b); });
-      return b;
+    const float* rows = reinterpret_cast<const float*>(tiles_.b);
+    const int64_t stride = tiles_.step_bytes / sizeof(float), width = tiles_.width;
+    if (B == Form::kPairs) {
+      return WholeTilesOfB({rows + steps.begin / 2 * stride, stride, kTileSide}, width,
+                           steps.size() / 2, b_buffer_);
     }
-  }
-
-  template <int Pieces>
-  void SplitB(Range steps, AmxOperand b) {
-    const int64_t width = tiles_.width, end = steps.begin + 2 * PaddedWords(steps);
-    for (int64_t column = 0; column < RoundUp(width, kTileSide); column += kCount) {
-      float* to = b_buffer_ + column / kTileSide * b.tile_stride + column % kTileSide;
-      const int64_t last = column < width ? steps.end : steps.begin;
-      int64_t step = steps.begin;
-      for (; B == Form::kPanels && step + 1 < last; step += 2, to += kTileSide) {
-        StorePairs(to, PairsOfPanel(Panel(step, column), column % kPreparedWidth / kCount));
-      }
-      for (; step < end; step += 2, to += kTileSide) {
-        const Split<Pieces> first(step < last ? ReadB(step, column) : Vector<float>{});
-        const Split<Pieces> second(step + 1 < last ? ReadB(step + 1, column) : Vector<float>{});
-        JAX_EXT_UNROLL
-        for (int i = 0; i < Pieces; ++i) {
-          StorePairs(to + i * b.piece_stride, JoinSteps(first.at[i], second.at[i]));
-        }
-      }
+    const int64_t size = PaddedWords(steps) * kTileSide;
+    const AmxOperand b{b_buffer_, kTileSide, size, b_pieces_, size * kAmxWidth / kTileSide};
+    if (B == Form::kFloats) {
+      SplitFloats({rows + steps.begin * stride, stride, steps.size(), width}, true, b_buffer_, b);
     }
+    for (int64_t column = 0; B == Form::kPanels && column < width; column += kTileSide) {
+      PairPanel(Panel(steps.begin, column), steps.size(), b_buffer_ + column / kTileSide * size);
+    }
+    return b;
   }
 
   AmxOperand TilesOfA(Range rows, Range steps) {
     const Strided<const float>& whole = tiles_.a;
     const float* from = whole.data + rows.begin * whole.row_stride +
                         steps.begin / kStepsInWord * whole.column_stride;
-    const bool is_transposed = whole.column_stride != 1;
-    if (A == Form::kPairs && !is_transposed) {
-      return WholeTilesOfA({from, whole.row_stride}, rows.size(), steps.size() / 2, a_buffer_);
-    }
     const int64_t words = PaddedWords(steps), depth = steps.size() / kStepsInWord;
     const AmxOperand a{a_buffer_, words, kTileSide * words, a_pieces_, kAmxBlock * words};
-    WithConstant<A == Form::kFloats ? kMostPieces : 1>(a_pieces_, [&](auto pieces) {
-      if (is_transposed)
-        return SplitTransposedA<pieces()>({from, whole.column_stride}, rows.size(), depth, a);
-      SplitA<pieces()>({from, whole.row_stride}, rows.size(), depth, a);
-    });
+    if (whole.column_stride == 1) {
+      if (A == Form::kPairs)
+        return WholeTilesOfA({from, whole.row_stride}, rows.size(), depth, a_buffer_);
+      SplitFloats({from, whole.row_stride, rows.size(), depth}, false, a_buffer_, a);
+      return a;
+    }
+    // A transposed a lies as a b does.
+    alignas(64) float buffer[kAmxBlock * kBufferWords];
+    AmxOperand paired{buffer, kTileSide, a.tile_stride, a.pieces, a.piece_stride};
+    if (A == Form::kPairs) {
+      paired = WholeTilesOfB({from, whole.column_stride, kTileSide}, rows.size(), depth, buffer);
+    } else {
+      SplitFloats({from, whole.column_stride, depth, rows.size()}, true, buffer, paired);
+    }
+    TransposeTiles(paired, rows.size(), a_buffer_, a);
     return a;
-  }
-
-  // Zeros outside a matrix of `count` rows of `width` elements.
-  static JAX_EXT_INLINE Vector<float> ReadPadded(Rows<const float> from, int64_t count,
-                                                 int64_t width, int64_t row, int64_t at) {
-    if (row >= count || at >= width) return Vector<float>{};
-    return Read(Native<float>{}, from.data + row * from.stride, at, width);
-  }
-
-  template <int Pieces>
-  void SplitA(Rows<const float> from, int64_t rows, int64_t depth, AmxOperand a) {
-    for (int64_t row = 0; row < RoundUp(rows, kTileSide); ++row) {
-      for (int64_t word = 0; word < a.stride; word += kCount) {
-        const Split<Pieces> first(ReadPadded(from, rows, depth, row, 2 * word));
-        const Split<Pieces> second(ReadPadded(from, rows, depth, row, 2 * word + kCount));
-        JAX_EXT_UNROLL
-        for (int i = 0; i < Pieces; ++i) {
-          StorePairs(a_buffer_ + i * a.piece_stride + row * a.stride + word,
-                     JoinNeighbours(first.at[i], second.at[i]));
-        }
-      }
-    }
-  }
-
-  // `from` has a row for each step, or for each pair. Pairing first halves the shuffles.
-  template <int Pieces>
-  void SplitTransposedA(Rows<const float> from, int64_t rows, int64_t depth, AmxOperand a) {
-    for (int64_t row = 0; row < RoundUp(rows, kTileSide); row += kCount) {
-      for (int64_t word = 0; word < a.stride; word += kCount) {
-        Vector<float> squares[Pieces][kCount];
-        for (int j = 0; j < kCount; ++j) {
-          if constexpr (A == Form::kPairs) {
-            squares[0][j] = ReadPadded(from, depth, rows, word + j, row);
-          } else {
-            const Split<Pieces> first(ReadPadded(from, depth, rows, 2 * (word + j), row));
-            const Split<Pieces> second(ReadPadded(from, depth, rows, 2 * (word + j) + 1, row));
-            for (int i = 0; i < Pieces; ++i) {
-              squares[i][j] = Vector<float>(JoinSteps(first.at[i], second.at[i]));
-            }
-          }
-        }
-        for (int i = 0; i < Pieces; ++i) {
-          StoreTransposed(squares[i],
-                          {a_buffer_ + i * a.piece_stride + row * a.stride + word, a.stride});
-        }
-      }
-    }
-  }
-
-  static JAX_EXT_OUT_OF_LINE void StoreTransposed(const Vector<float>* from, Rows<float> to) {
-    Vector<float> square[kCount];
-    JAX_EXT_UNROLL
-    for (int i = 0; i < kCount; ++i) square[i] = from[i];
-    Transpose<float>(square);
-    JAX_EXT_UNROLL
-    for (int i = 0; i < kCount; ++i) Store(to.data + i * to.stride, square[i]);
   }
 
   void UndoBoost(AmxBlock& block, Range steps) const {
     const float factor = 1 / ((a_pieces_ > 1 ? kBoost : 1) * (b_pieces_ > 1 ? kBoost : 1));
     const int64_t rows = block.rows.size(), width = block.columns.size();
     Pairs not_finite = {};  // A finite number less itself has no bit set.
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t at = 0; at < width; at += kCount) {
+    for (int64_t at = 0; at < width; at += kCount) {
+      for (int64_t row = 0; row < rows; ++row) {
         const Vector<float> sum = Load(block.sums[row] + at) * factor;
         not_finite |= Pairs(sum - sum);
         Store(block.sums[row] + at, sum);
