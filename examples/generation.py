@@ -104,10 +104,15 @@ def pad_left(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
   return np.int32(rows), starts
 
 
-def empty_cache(model: Model, batch: int, length: int) -> Cache:
+def cache_type(storage: str | None) -> str:
+  """Beside integer weights, a float32 cache would be much of what a step reads."""
+  return "float16" if storage in ("int8", "int4") else "float32"
+
+
+def empty_cache(model: Model, batch: int, length: int, dtype: str = "float32") -> Cache:
   layers, heads, width = model.cache_shape
   shape = batch, length, heads, width
-  return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(layers)]
+  return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -149,8 +154,9 @@ def decode(
   keys: jax.Array,
   top_p: float | None = None,
 ) -> tuple[jax.Array, Cache]:
-  """One more token for each key. The loop is compiled, since a call from Python for each token
-  would cost a tenth of a small model's time.
+  """One more token for each key.
+
+  The loop is compiled, since calls from Python would take a core from a small model's products.
   """
 
   def step(state: tuple[Cache, jax.Array, int], key: jax.Array) -> tuple[object, jax.Array]:
@@ -170,11 +176,12 @@ def generate(
   count: int,
   top_p: float | None = None,
   seed: int = 0,
+  cache_dtype: str = "float32",
 ) -> np.ndarray:
   """The `count` tokens after each prompt."""
   tokens, starts = pad_left(prompts)
   keys, length = jax.random.split(jax.random.key(seed), count), tokens.shape[1]
-  cache = empty_cache(model, len(prompts), length + count)
+  cache = empty_cache(model, len(prompts), length + count, cache_dtype)
   hidden, cache = forward(model, weights, cache, tokens, 0, starts)
   first = choose(model, weights, hidden, keys[0], top_p)
   return np.hstack(
@@ -200,7 +207,8 @@ def main(kind: type[Model], default: str, description: str | None) -> None:
   prompts = [tokenizer.encode(text).ids or [model.eos_token_id] for text in options.prompts]
   if not 1 <= options.tokens <= (room := model.max_length - max(map(len, prompts))):
     parser.error(f"--tokens: expected 1 to the {max(room, 0)} that fit, got {options.tokens}")
-  rows = generate(model, weights, prompts, options.tokens, options.top_p, options.seed)
+  settings = options.tokens, options.top_p, options.seed, cache_type(options.storage)
+  rows = generate(model, weights, prompts, *settings)
   for prompt, row in zip(prompts, rows, strict=True):
     ended = np.cumsum(row == model.eos_token_id) > 0
     print(tokenizer.decode([*prompt, *row[~ended].tolist()]))

@@ -60,10 +60,12 @@ class Model:
     width, queries = self.cache_shape[2], self.num_attention_heads
     angle = positions[..., None, None] * self.rope_theta ** (-jnp.arange(0, width, 2) / width)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
+    # Without the barrier, XLA would compute these again in every layer.
+    cos, sin = jax.lax.optimization_barrier((jnp.stack([cos, cos], -2), jnp.stack([-sin, sin], -2)))
 
     def rotate(x: jax.Array) -> jax.Array:
-      first, second = jnp.split(x, 2, -1)
-      return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+      halves = x.reshape(*x.shape[:-1], 2, -1)
+      return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape)
 
     def dense(name: str, x: jax.Array) -> jax.Array:
       return nn.linear(x, weights[name])

@@ -19,11 +19,15 @@ _ROWS = _PLAIN, _FLOAT32, ("bfloat16", None), *language_models.INTEGER_STORAGES
 
 
 def _prefill_and_decode(
-  model: generation.Model, weights: generation.Weights, prompt: np.ndarray, count: int
+  model: generation.Model,
+  weights: generation.Weights,
+  prompt: np.ndarray,
+  count: int,
+  cache_type: str,
 ) -> tuple[Contender, Contender]:
   """Reading the prompt, which gives its hidden states, and choosing `count` tokens after it."""
   length = prompt.shape[1]
-  cache = generation.empty_cache(model, 1, length + count)
+  cache = generation.empty_cache(model, 1, length + count, cache_type)
   starts, keys = jax.device_put(np.zeros(1, np.int32)), jax.random.split(jax.random.key(0), count)
   key = keys[0]
 
@@ -68,7 +72,7 @@ def tables(settings: Settings) -> Iterator[str]:
   rows, contenders, bytes_read = settings.pick(_ROWS, (_PLAIN, _FLOAT32, _ROWS[-1])), {}, {}
   for row in rows:
     weights = generation.prepare(model, tensors, *row)
-    stages = _prefill_and_decode(model, weights, prompt, count)
+    stages = _prefill_and_decode(model, weights, prompt, count, generation.cache_type(row[0]))
     contenders[f"{row} prefill"], contenders[f"{row} decode"] = stages
     bytes_read[row] = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
   # The quality suite measures how far the narrow types stray.

@@ -25,13 +25,17 @@ class Predictions(NamedTuple):
 
 
 def _predict(
-  model: generation.Model, weights: generation.Weights, text: np.ndarray, settings: Settings
+  model: generation.Model,
+  weights: generation.Weights,
+  text: np.ndarray,
+  settings: Settings,
+  cache_type: str,
 ) -> Predictions:
   windows, length = settings.pick((16, 512), (1, 8))
   losses, likeliest = [], []
   for start in np.linspace(0, len(text) - length - 1, windows, dtype=int):
     tokens, following = text[None, start : start + length], text[start + 1 : start + length + 1]
-    cache = generation.empty_cache(model, 1, length)
+    cache = generation.empty_cache(model, 1, length, cache_type)
     hidden, _ = generation.forward(model, weights, cache, tokens, 0, np.zeros(1, np.int32))
     logs = nn.log_softmax(model.logits(weights, hidden[0]))
     losses.append(-logs[jnp.arange(length), following].mean())
@@ -54,10 +58,11 @@ def _language_model(settings: Settings) -> str:
   predictions = {}
   for row in settings.pick(rows, (rows[0], rows[-1])):
     weights = generation.prepare(model, tensors, *row)
-    predictions[language_models.storage_name(*row)] = _predict(model, weights, text, settings)
+    name, cache_type = language_models.storage_name(*row), generation.cache_type(row[0])
+    predictions[name] = _predict(model, weights, text, settings, cache_type)
   for storage, name in settings.pick(_LLAMA_CPP, _LLAMA_CPP[-1:]):
     weights = generation.prepare(model, llama_cpp.rounded(tensors, storage), "float32")
-    predictions[f"llama.cpp's {name} weights"] = _predict(model, weights, text, settings)
+    predictions[f"llama.cpp's {name} weights"] = _predict(model, weights, text, settings, "float16")
   exact, lines = predictions["float32"], []
   for name, (perplexity, likeliest) in predictions.items():
     is_rounded_more = "int4" in name or "Q4" in name or "activations" in name
