@@ -76,12 +76,20 @@ def reversed_gradient(w, x):
 
 reversed_gradient.defvjp(lambda w, x: (x @ w.T, w), lambda w, dy: (None, -dy @ w))
 
+
+def with_closure(w, x):
+  scaled = jax.custom_jvp(lambda w, x, count: count * (x @ w) * BIAS)
+  scaled.defjvps(None, lambda dx, _, w, x, count: count * dx @ w, None)
+  return scaled(w, x, jnp.int32(2))
+
+
 # Each with the weight's shape, and the layout that it should get.
 SERVED = {
   "right": (lambda w, x: x @ w, (N, N), "i128 o128"),
   "transposed": (lambda w, x: x @ w.T + BIAS, (N, N), "o128 i128"),
   "left": (lambda w, x: w @ x.T + BIAS[:, None], (N, N), "o128 i128"),
   "a_bias_along_the_rows": (lambda w, x: (x.T @ x) @ w + BIAS[:, None], (N, N), "i128 o128"),
+  "counts": (lambda w, x: jnp.eye(3, N, dtype=int) @ w + x, (N, N), "i128 o128"),
   "vector": (lambda w, x: w @ x[0] + w @ x[1], (N, N), "o128 i128"),
   "also_read_before_its_bias": (lambda w, x: (y := x @ w) * (y + BIAS), (N, N), "i128 o128"),
   "heads_out": (
@@ -107,6 +115,7 @@ SERVED = {
   "jit": (jax.jit(lambda w, x: jax.jit(layer)(x, jax.jit(jnp.transpose)(w))), (N, N), "o128 i128"),
   "checkpoint": (lambda w, x: jax.checkpoint(layer)(x, w.T), (N, N), "o128 i128"),
   "custom_jvp": (steeper, (N, N), "i128 o128"),
+  "custom_jvp_with_a_closure": (with_closure, (N, N), "i128 o128"),
   "custom_vjp": (reversed_gradient, (N, N), "o128 i128"),
   "cond": (
     lambda w, x: [lax.cond(s * x.sum() > 0, layer, lambda x, w: x @ w, x, w) for s in (1, -1)],

@@ -41,9 +41,8 @@ class LayersTest(harness.TestCase):
     fused = jax_ext.fuse(f)
     self.assert_close(jax.jit(fused)(prepared, TOKENS), jax.jit(f)(rounded, TOKENS))
     calls = jax_ext.explain(fused, prepared, TOKENS).calls
-    self.assertEqual(
-      [(call.operation, call.backend) for call in calls], [("dense", "cpu")] * products
-    )
+    calls = [call for call in calls if call.operation == "dense"]
+    self.assertEqual([call.backend for call in calls], ["cpu"] * products)
     self.assertEqual(sum("bias" in call.shapes for call in calls), biases)
     return prepared
 

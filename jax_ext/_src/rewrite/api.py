@@ -66,7 +66,9 @@ def _run_with_prepared_arrays(
   if not any(map(is_prepared, jax.tree.leaves(arguments, is_prepared))):
     return run_rewritten(lambda: function(*arguments))
   served: list[Rewrite] = []
-  outcome = run_rewritten(lambda: stand_ins.call(function, arguments, served.append))
+  # XLA cannot fuse small attention with the kernels on each side of it, so ours gains at any size.
+  call = functools.partial(stand_ins.call, function, arguments, served.append)
+  outcome = run_rewritten(call, at_any_size=True)
   if log.value:
     log.value.findings += served
   return outcome._replace(findings=served + outcome.findings)

@@ -104,7 +104,9 @@ def replacements(
   dot: FlatEquation, side: int, view: View, readers: Readers
 ) -> tuple[Use, Replacements]:
   """For the product, and for the addition of its bias. `side` is the view's place as an operand."""
-  if not all(map(views.is_float, (*dot.operands, *dot.results))):
+  x = dot.operands[1 - side]
+  is_real = views.is_float(x) or x.type.dtype.kind in "biu"
+  if not is_real or not views.is_float(dot.results[0]):
     raise NearMiss("its product is not in floating point of 16 bits or more")
   product = _read(dot, side, view)
   endings = _Ending(dot, product.result, None), _bias_after(dot, product, readers)

@@ -49,7 +49,7 @@ def trace(
 
   closed = jax.make_jaxpr(on_stand_ins)(*types)
   given = [
-    weight and View(weight, Variable(aval), axes.finest(*weight.axes), weight.axes)
+    View(weight, Variable(aval), axes.finest(*weight.axes), weight.axes) if weight else None
     for weight, aval in zip(stood_in.values(), closed.in_avals, strict=True)
   ]
   return Traced(Walk(closed, given), *returned[0])

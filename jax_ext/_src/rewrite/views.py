@@ -71,7 +71,7 @@ class Layer(NamedTuple):
   """One place along an axis. The index is clipped, as `dynamic_slice` clips it."""
 
   axis: Axis
-  index: Variable
+  place: Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ class View:
 
   @property
   def operands(self) -> list[Variable]:
-    return [self.source, *(layer.index for layer in self.layers)]
+    return [self.source, *(layer.place for layer in self.layers)]
 
   def stacked(self, atoms: Iterable[Atom]) -> Axis:
     """Those of the atoms that stack layers."""

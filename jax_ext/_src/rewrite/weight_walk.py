@@ -4,9 +4,11 @@
 several arrays, so a loop or a call that takes one is built again through JAX's public functions.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
 from jax_ext._src import jaxprs
 from jax_ext._src.dense import storage
@@ -39,7 +41,8 @@ class Walk:
     # For each output that is one of the given views, which one it is.
     self.passed_on: dict[int, int] = {}
     for place, output in enumerate(program.outputs):
-      if view := self._views.get(output):
+      if output in self._views:
+        view = self._views[output]
         same = (i for i, x in enumerate(inputs) if given[i] == view and x.type == output.type)
         if (origin := next(same, None)) is None:
           view.weight.obstacles.append(Obstacle(output.producer, "it is returned in another form"))
@@ -217,14 +220,13 @@ def _custom_derivative(call: FlatEquation, given: list[View | None]) -> Rebuilt:
   def run(operands: Values) -> Values:
     return body(*operands)
 
-  @run.defjvp
+  @functools.partial(run.defjvp, symbolic_zeros=True)
   def _(primals: tuple[Values], tangents: tuple[Values]) -> tuple[Values, Values]:
     arrays = [
       jaxprs.typed_like(view.unpacked(value), operand.type) if view else value
       for view, value, operand in zip(given, *primals, call.operands, strict=True)
     ]
-    # Constants that the function closed over come first, and its rule takes no derivative of them.
-    moving = [place for place in others if place >= call.params["num_consts"]]
+    moving = [place for place in others if not isinstance(tangents[0][place], SymbolicZero)]
 
     def original(*moved: jax.Array) -> Values:
       return jaxprs.bind(call.equation, *_with(arrays, moving, moved))
