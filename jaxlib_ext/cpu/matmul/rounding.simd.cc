@@ -22,18 +22,28 @@ struct Run {
 // The bits of a magnitude order as an integer does, with infinity and then NaN on top.
 constexpr auto LargerBits = [](Integers a, Integers b) { return a > b ? a : b; };
 
+// Calls use(offset, values) for each vector of a run, with zeros past its end.
+template <class Format, class Use>
+JAX_EXT_INLINE void EachOfRun(Format format, const Run& run, const Use& use) {
+  const char* first = run.row + run.inputs.begin * sizeof(typename Format::Element);
+  const auto read = [&](int64_t at, int64_t end)
+                        __attribute__((always_inline)) { use(at, Read(format, first, at, end)); };
+  // The usual length is a constant here, so that its short loop is unrolled.
+  if (run.inputs.size() == kLongestRun) return EachVector<float>(kLongestRun, read);
+  EachVector<float>(run.inputs.size(), read);
+  for (int64_t at = Padded<float>(run.inputs.size()); at % kInputGrain; at += kLanes<float>) {
+    use(at, Vector<float>{});
+  }
+}
+
 template <class Format>
 JAX_EXT_INLINE void RoundRuns(Format format, const Run* runs, int count) {
-  Integers lanes[kRuns];
-  for (int i = 0; i < kRuns; ++i) {
+  Integers lanes[kRuns] = {};
+  for (int i = 0; i < count; ++i) {
     Integers peaks = {};
-    if (i < count) {
-      const Run& run = runs[i];
-      EachVector<float>(run.inputs.size(), [&](int64_t at, int64_t end) {
-        const auto values = Read(format, run.row, run.inputs.begin + at, run.inputs.begin + end);
-        peaks = LargerBits(peaks, BitCast<Integers>(values) & INT32_MAX);
-      });
-    }
+    EachOfRun(format, runs[i], [&](int64_t, Vector<float> values) __attribute__((always_inline)) {
+      peaks = LargerBits(peaks, BitCast<Integers>(values) & INT32_MAX);
+    });
     lanes[i] = peaks;
   }
   const Integers peaks = ReduceEach<int32_t>(lanes, LargerBits);
@@ -43,25 +53,19 @@ JAX_EXT_INLINE void RoundRuns(Format format, const Run* runs, int count) {
   const auto factors =
       BitCast<Vector<float>>(is_finite & (BitCast<Bits<float>>(quotients) + 0x8000) & kUpperHalf);
 
-  for (int i = 0; i < kRuns; ++i) {
+  for (Integers& lane : lanes) lane = Integers{};
+  for (int i = 0; i < count; ++i) {
+    const Vector<float> factor = Splat(factors[i]);
+    char* const to = runs[i].integers;
     Bits<float> sums = {};
-    if (i < count) {
-      const Run& run = runs[i];
-      const Vector<float> factor = Splat(factors[i]);
-      const auto put = [&](int64_t at, Vector<float> values) __attribute__((always_inline)) {
-        const Bits<float> integers =
-            BitCast<Bits<float>>(values * factor + kRounder) - BitCast<uint32_t>(kRounder);
-        sums += integers;
-        const auto bytes = LowestBytes(integers);
-        std::memcpy(run.integers + at, &bytes, sizeof bytes);
-      };
-      const int64_t size = run.inputs.size();
-      EachVector<float>(size, [&](int64_t at, int64_t end) __attribute__((always_inline)) {
-        put(at, Read(format, run.row, run.inputs.begin + at, run.inputs.begin + end));
-      });
-      for (int64_t at = Padded<float>(size); at % kInputGrain; at += kLanes<float>)
-        put(at, Splat(0.f));
-    }
+    EachOfRun(format, runs[i],
+              [&](int64_t at, Vector<float> values) __attribute__((always_inline)) {
+                const Bits<float> integers =
+                    BitCast<Bits<float>>(values * factor + kRounder) - BitCast<uint32_t>(kRounder);
+                sums += integers;
+                const auto bytes = LowestBytes(integers);
+                std::memcpy(to + at, &bytes, sizeof bytes);
+              });
     // A run that is not finite has any integers. Its scale of NaN hides them.
     lanes[i] = BitCast<Integers>(sums) & is_finite[i];
   }

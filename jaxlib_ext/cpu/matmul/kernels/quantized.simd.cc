@@ -8,8 +8,9 @@ namespace {
 // The float 2^23. Its lowest bits count whole numbers, so an integer there needs no conversion.
 constexpr uint32_t kCounterBits = 0x4b000000;
 
-// Calls use(input, vector, weights) for all the weights of a tile, in order of depth.
-template <int Width, int Panels, class Use>
+// Calls use(input, vector, weights) for all the weights of a tile, in order of depth. The loop
+// is unrolled only where `use` does little, to save code.
+template <int Width, int Panels, bool IsLight, class Use>
 JAX_EXT_INLINE void EachWeight(const Tiles<float>& tiles, const Use& use) {
   constexpr int kVectors = Panels * kVectorsInPanel;
   const int64_t run = tiles.prepared->format.RunLength();
@@ -31,13 +32,20 @@ JAX_EXT_INLINE void EachWeight(const Tiles<float>& tiles, const Use& use) {
         for (int vector = 0; vector < kVectors; ++vector) {
           words[vector] = LoadWords(tiles, line, vector) >> half;
         }
-        _Pragma("GCC unroll 1") for (int byte = 0; byte < 4; ++byte, ++input) {
+        const auto add_byte = [&]() __attribute__((always_inline)) {
           JAX_EXT_UNROLL
           for (int vector = 0; vector < kVectors; ++vector) {
             const Bits<float> counted = (words[vector] & ((1 << Width) - 1)) | kCounterBits;
             use(input, vector, (BitCast<Vector<float>>(counted) - zeros[vector]) * scales[vector]);
             words[vector] >>= 8;
           }
+          ++input;
+        };
+        if constexpr (IsLight) {
+          JAX_EXT_UNROLL
+          for (int byte = 0; byte < 4; ++byte) add_byte();
+        } else {
+          _Pragma("GCC unroll 1") for (int byte = 0; byte < 4; ++byte) add_byte();
         }
       }
       line += kLineBytes;
@@ -75,7 +83,7 @@ struct DequantizingTile {
                                sum = MultiplyAdd(Splat(a[row * stride + input]), weights, sum);
                              }
                            };
-      EachWeight<Op::kWidth, Panels>(tiles, add);
+      EachWeight<Op::kWidth, Panels, Height == 1>(tiles, add);
       sums.Finish(tiles, tile * Height);
     }
   }
@@ -89,7 +97,7 @@ void Widen(Tiles<float>& tiles, float* scratch) {
     panel.first_column = tiles.first_column + column;
     panel.b = tiles.b + column * tiles.column_bytes;
     float* to = scratch + column * tiles.depth;
-    EachWeight<Width, 1>(panel, [to](int64_t input, int vector, Vector<float> weights) {
+    EachWeight<Width, 1, true>(panel, [to](int64_t input, int vector, Vector<float> weights) {
       Store(to + input * kPreparedWidth + vector * kLanes<float>, weights);
     });
   }
