@@ -227,6 +227,13 @@ class StorageTest(harness.TestCase):
     restored = jax.export.deserialize(export(x, weights).serialize())
     self.assert_close(restored.call(x, weights), expected)
 
+  def test_pickles_of_version_2(self):
+    stored = (harness.ROOT / "tests/exported/prepared_v2.pickle").read_bytes()
+    (dense, matrix), (recurrent, flat) = pickle.loads(stored)
+    layer, x = rnn.LSTM(40, 5), normal(2, 1, 40)
+    self.assert_close(nn.linear(x, dense), as_multiplied(x, dense) @ matrix)
+    self.assert_close(layer(recurrent, x), layer(flat, x))
+
   @parameterized.parameters(jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit)
   def test_outputs_shard_without_a_gather(self, kind):
     if jax.device_count() < 2:

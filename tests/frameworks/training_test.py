@@ -73,8 +73,12 @@ class NamedWeightsTest(harness.TestCase):
     self.assert_same_bits(LAYER(restored, x), LAYER(self.weights, x))
 
 
-def dense(stored, outputs=5):
-  return nn.prepare_weights(normal(8, outputs), stored)
+def dense(stored, outputs=5, **options):
+  return nn.prepare_weights(normal(8, outputs), stored, **options)
+
+
+def quantized(scale_type, zero_points=None):
+  return nn.prepare_quantized(np.ones((8, 5), np.int8), np.ones(5, scale_type), zero_points)
 
 
 def recurrent(stored, layer=LAYER):
@@ -87,6 +91,9 @@ MISMATCHES = [
   lambda: (dense("bfloat16"), dense("int8")),
   lambda: (dense("float32"), dense("float16")),
   lambda: (dense("int8"), dense("int8", 7)),
+  lambda: (dense("int4"), dense("int4", group_size=16)),
+  lambda: (quantized(np.float32), quantized(np.float16)),
+  lambda: (quantized(np.float32, 3), quantized(np.float32)),
   lambda: (recurrent("int8"), recurrent("bfloat16")),
   lambda: (recurrent(None, rnn.GRU(3, 16)), recurrent(None, rnn.GRU(3, 16, reset_after=False))),
 ]
@@ -106,7 +113,8 @@ class PreparedWeightsTest(harness.TestCase):
     self.assertEqual(repr(jax.tree.structure(actual)), repr(jax.tree.structure(expected)))
 
   def test_round_trips(self):
-    weights = {"layers": recurrent("int8"), "head": [dense("bfloat16")]}
+    weights = {"layers": recurrent("int8"), "head": [dense("bfloat16"), dense("int4")]}
+    weights["rounding"] = LAYER.prepare(normal(LAYER.num_params), "int8", activations="int8")
     template = jax.eval_shape(lambda: weights)
     self.assert_same_weights(self.saved_by_orbax(weights)(template), weights)
     stored = serialization.to_bytes(weights)
@@ -124,7 +132,7 @@ class PreparedWeightsTest(harness.TestCase):
   @parameterized.parameters(*MISMATCHES)
   def test_another_template_is_refused(self, make):
     weights, template = make()
-    with self.assertRaisesRegex(ValueError, "(?s)match.*(label|scales)"):
+    with self.assertRaisesRegex(ValueError, "(?s)match.*(label|scales|zero_points)"):
       self.saved_by_orbax({"weights": weights})({"weights": template})
     with self.assertRaisesRegex(ValueError, f"{weights.label.text}, got {template.label.text}"):
       serialization.from_bytes(template, serialization.to_bytes(weights))

@@ -75,6 +75,12 @@ def _prepared(x, weights):
   return nn.linear(y, nn.prepare_weights(weights.reshape(5, 30), "float16"), weights[:30])
 
 
+def _quantized(x, weights):
+  layer = rnn.GRU(3, 5)
+  rounding = nn.prepare_weights(weights.reshape(3, 50), "int8", activations="int8")
+  return layer(layer.prepare(weights, "int4"), x)[0], nn.linear(x, rounding)
+
+
 def _cache_write(cache, rows):
   table = jnp.broadcast_to(jnp.array([2, -1, 0]), (1, 3))
   return nn.update_cache(cache, rows, 4), nn.update_pages(
@@ -96,6 +102,7 @@ PROGRAMS = {
   "kv_cache": (_cache_write, ("b, t, 2, 4", "b, 2, 2, 4")),
   "linear": _with_gradients(_linear, ("b, t, 3", "3, 3")),
   "prepared": (_prepared, ("b, t, 3", "150")),
+  "quantized": (_quantized, ("b, t, 3", "150")),
   "attention": _with_gradients(_attention, ("b, t, 2, 4", "t, t", "2")),
   "paged_attention": (_paged, ("b, 1, 2, 4", "3, 4, 1, 4")),
   "lstm": _with_gradients(*_recurrent(rnn.LSTM(3, 4, 2, bidirectional=True, proj_size=2))),
