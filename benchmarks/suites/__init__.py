@@ -17,6 +17,7 @@ SUITES = {
   "cache": "writes to a cache of keys and values",
   "prepared": "recurrent layers on prepared weights",
   "dense": "nn.linear on prepared weights",
+  "integers": "dense layers and LSTMs with int8 activations, beside ONNX Runtime",
   "decoding": "a language model's speed in each storage type",
   "encoder": "an unchanged encoder on prepared weights, beside ONNX Runtime",
   "quality": "what narrow weights cost trained models",
