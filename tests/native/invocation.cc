@@ -239,7 +239,11 @@ void Training::Check(Random& random, const Oracle& oracle) const {
         in_terms ? Repeated(direction, gradient.dims, terms.at(name).second) : direction, slope};
   }
 
-  for (const std::string& instructions : InstructionSetsToTest()) {
+  // Every instruction set has integer products of its own.
+  const auto rounds = forward.attributes.find("rounds");
+  const bool in_integers = rounds != forward.attributes.end() && std::get<bool>(rounds->second);
+  for (const std::string& instructions :
+       in_integers ? SupportedInstructionSets() : InstructionSetsToTest()) {
     SelectInstructionSet(instructions);
     const auto run = [&](const Invocation& call) {
       const Arrays alone = call.Run(1), shared = call.Run(random.Of({2, 3, 7, 64}));
