@@ -104,8 +104,10 @@ Training DrawLinear(Random& random) {
                                : random.Of({Type::kFloat32, Type::kFloat32, Type::kFloat64,
                                             Type::kBfloat16, Type::kFloat16});
   const Type wide = is_complex ? type : ComputeType(type);
-  const int64_t batch = random.Of({0, 1, 1, 2, 2, 3}),
-                steps = random.Of({0, 1, 2, 15, 16, 17, 35, 50});
+  // A long sequence has several segments of chunks.
+  const bool is_long = name == "linear_attention" && random.Chance(15);
+  const int64_t batch = is_long ? 1 : random.Of({0, 1, 1, 2, 2, 3});
+  const int64_t steps = is_long ? random.Of({257, 530}) : random.Of({0, 1, 2, 15, 16, 17, 35, 65});
   const auto draw = [&](Dims dims, double size = 1) {
     return Array::Uniform(random, type, dims, size);
   };
@@ -116,9 +118,9 @@ Training DrawLinear(Random& random) {
   Dims y, state;
   Arrays split;
   if (name == "linear_attention") {
-    const int64_t key_heads = random.Between(1, 2), group = random.Of({1, 2, 4}),
-                  heads = key_heads * group;
-    const int64_t width = random.Of({0, 1, 3, 8, 17, 20}),
+    const int64_t key_heads = is_long ? 1 : random.Between(1, 2),
+                  group = random.Of({1, 2, is_long ? 1 : 4}), heads = key_heads * group;
+    const int64_t width = random.Of({0, 1, 3, 8, 17, 17, 20}),
                   columns = random.Of({0, 1, 5, 16, 33, 70});
     for (const char* each : {"query", "key"})
       in[each] = draw({batch, steps, key_heads, width}, 0.3);

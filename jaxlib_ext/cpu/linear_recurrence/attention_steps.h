@@ -5,12 +5,6 @@
 
 namespace jax_ext::JAX_EXT_ISA {
 
-template <int Count, class Function>
-JAX_EXT_INLINE void Unrolled(const Function& function) {
-  JAX_EXT_UNROLL
-  for (int i = 0; i < Count; ++i) function(i);
-}
-
 // A row that is to forget has a decay of -0. A product with it would keep NaN and infinities.
 template <class T>
 JAX_EXT_INLINE bool Forgets(T decay) {

@@ -84,6 +84,12 @@ class Columns {
   int64_t stride_ = 0, width_ = 0;
 };
 
+template <int Count, class Function>
+JAX_EXT_INLINE void Unrolled(const Function& function) {
+  JAX_EXT_UNROLL
+  for (int i = 0; i < Count; ++i) function(i);
+}
+
 // Lane i is the sum of the lanes of the i-th of kLanes<T> vectors.
 template <class T>
 JAX_EXT_INLINE Vector<T> RowSums(const T* vectors) {
