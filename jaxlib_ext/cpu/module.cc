@@ -27,6 +27,19 @@ int64_t Spin(int64_t rounds) {
   return kernel(Type::kFloat32)(rounds);
 }
 
+// The bytes, and for each run its workers, phases, seconds and prerequisites.
+py::tuple EndRecording() {
+  const Recording recording = StopRecording();
+  py::list runs;
+  for (const RecordedRun& run : recording.runs) {
+    py::list prerequisites;
+    for (const auto& [tasks] : run.prerequisites)
+      prerequisites.append(py::make_tuple(tasks[0], tasks[1]));
+    runs.append(py::make_tuple(run.workers, run.phases, run.seconds, prerequisites));
+  }
+  return py::make_tuple(recording.bytes, runs);
+}
+
 // Here and not in a vendor's module, so that a program for a GPU lowers without one.
 py::bytes PackRnnDescriptor(const std::string& cell, const std::string& dtype, int64_t layers,
                             int64_t inputs, int64_t units, int64_t projection, bool bidirectional,
@@ -44,6 +57,9 @@ PYBIND11_MODULE(_cpu, module, py::mod_gil_not_used()) {
   module.def("instruction_set", SelectedInstructionSet);
   module.def("select_instruction_set", SelectInstructionSet, py::arg("name"));
   module.def("force_thread_count", ForceThreadCount, py::arg("threads"));
+  module.def("assume_pool_size", AssumePoolSize, py::arg("threads"));
+  module.def("start_recording", StartRecording);
+  module.def("stop_recording", EndRecording);
   module.def("poison_fresh_memory", PoisonFreshMemory, py::arg("enabled"));
   module.def("pack_rnn_descriptor", PackRnnDescriptor, py::kw_only(), py::arg("cell"),
              py::arg("dtype"), py::arg("layers"), py::arg("inputs"), py::arg("units"),

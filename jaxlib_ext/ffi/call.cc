@@ -187,6 +187,14 @@ void Call::EachResult(const std::function<void(void* memory, int64_t bytes)>& vi
   }
 }
 
+int64_t Call::Bytes() const {
+  int64_t bytes = 0;
+  for (const Buffer& entry : buffers_) {
+    bytes += entry.buffer.element_count() * BitsOf(entry.buffer.element_type()) / 8;
+  }
+  return bytes;
+}
+
 bool Call::HoldsOperand(const void* memory) const {
   return std::any_of(buffers_.begin(), buffers_.end(), [&](const Buffer& entry) {
     return !entry.is_result && entry.buffer.untyped_data() == memory;

@@ -49,6 +49,7 @@ class Call {
   Tensor Operand(const char* name, Types types, Shape shape, Broadcast = Broadcast::kBatchAxes);
   Tensor Result(const char* name, Types types, Shape shape, Broadcast = Broadcast::kNone);
   void EachResult(const std::function<void(void* memory, int64_t bytes)>& visit) const;
+  int64_t Bytes() const;  // Of all the buffers.
   // Whether a result with this memory is one that overwrites an operand.
   bool HoldsOperand(const void* memory) const;
 

@@ -42,6 +42,26 @@ const Test scheduler("scheduler", [](Random& random) {
   }
 });
 
+const Test ordered_tasks("ordered_tasks", [](Random& random) {
+  const Pool pool(random.Of({0, 1, 3, 8}));
+  const int workers = random.Of({1, 2, 3, 64});
+  std::vector<Prerequisites> prerequisites(random.Of({0, 1, 2, 5, 200}));
+  for (size_t task = 0; task < prerequisites.size(); ++task) {
+    for (int64_t& earlier : prerequisites[task].tasks) earlier = random.Between(0, task) - 1;
+  }
+  std::vector<int> runs(prerequisites.size()), busy(workers);
+  Team(workers, pool)
+      .RunInOrder(workers, runs.size(), prerequisites.data(), [&](int worker, int64_t task) {
+        Expect(worker < workers && ++busy[worker] == 1, "two tasks share a worker");
+        for (const int64_t earlier : prerequisites[task].tasks) {
+          Expect(earlier < 0 || runs[earlier] == 1, "a task started before its prerequisite ended");
+        }
+        if (task % 67 == 1) std::this_thread::sleep_for(std::chrono::microseconds(300));
+        ++runs[task], --busy[worker];
+      });
+  Expect(runs == std::vector<int>(runs.size(), 1), "a task did not run exactly once");
+});
+
 // As when XLA runs one call on each of its threads, which leaves none for their jobs.
 const Test callers_on_the_pool("callers_on_the_pool", [](Random& random) {
   const int threads = random.Between(1, 3);

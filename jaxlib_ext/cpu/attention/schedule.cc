@@ -14,6 +14,12 @@ constexpr int64_t kChunkBytes = 512 << 10;
 constexpr int64_t kMaxChunk = 512;
 constexpr int64_t kEnoughTasks = 16;
 constexpr int64_t kMaxCopyBytes = 16 << 20;
+constexpr size_t kMostMeetings = 1 << 16;  // That are listed at a time, to keep the memory linear.
+
+// A task: a chunk of queries against a chunk of keys, in the heads that take turns as `head`.
+struct Meeting {
+  int64_t head, query, key;
+};
 
 constexpr Tensor AttentionGradients::* kGradients[] = {
     &AttentionGradients::query,      &AttentionGradients::key,
@@ -184,39 +190,73 @@ void BackwardSchedule::Run(Callback<int, const ChunkPair&> add) const {
   };
 
   const std::vector<Range> visible_chunks = VisibleKeyChunks();
-  const std::vector<int64_t> rounds_with_work = RoundsWithWork(visible_chunks);
-  const int64_t rounds = rounds_with_work.size();
-  const auto run_pairs = [&](int worker, int64_t round, int64_t task) {
-    const int64_t heads = separate_heads_ * copies_;
-    const int64_t chunk = task / heads, partner = (chunk + round) % Max(query_chunks_, key_chunks_);
-    const bool fewer_queries = query_chunks_ <= key_chunks_;
-    const int64_t query = fewer_queries ? chunk : partner, key = fewer_queries ? partner : chunk;
+  const int64_t heads = separate_heads_ * copies_;
+  // Calls use(pair) for each of a meeting's heads in which a key may be seen.
+  const auto each_pair = [&](const Meeting& meeting, const auto& use) {
     ChunkPair pair;
-    pair.first_query = query * query_chunk_;
-    pair.first_key = key * key_chunk_;
+    pair.first_query = meeting.query * query_chunk_;
+    pair.first_key = meeting.key * key_chunk_;
     pair.end_query = Min(p_.queries, pair.first_query + query_chunk_);
     pair.end_key = Min(p_.keys, pair.first_key + key_chunk_);
     pair.owns_queries = owns_queries_;
     pair.owns_keys = owns_keys_;
-    const int64_t copy = task % copies_;
+    const int64_t copy = meeting.head % copies_;
     pair.gradients = gradients_of_copy(copy);
     for (int64_t sharing = copy; sharing < sharing_heads_; sharing += copies_) {
-      Locate(task % heads / copies_, sharing, pair);
-      const Range own{key, key + 1};
+      Locate(meeting.head / copies_, sharing, pair);
+      const Range own{meeting.key, meeting.key + 1};
       if (visible_chunks.empty() ||
-          !own.Within(visible_chunks[pair.example * query_chunks_ + query]).empty()) {
-        add(worker, pair);
+          !own.Within(visible_chunks[pair.example * query_chunks_ + meeting.query]).empty()) {
+        use(pair);
       }
     }
   };
 
-  // One phase zeroes the gradients, and with several copies a last one adds them up.
-  const int64_t phases = 1 + rounds + (copies_ > 1 ? 1 : 0);
-  team_.Run(workers_, phases, tasks, [&](int worker, int64_t phase, int64_t task) {
-    if (phase == 0) return each_share(task, zero);
-    if (phase <= rounds) return run_pairs(worker, rounds_with_work[phase - 1], task);
-    each_share(task, gather);
-  });
+  const auto each_task = [&](const auto& function) {
+    team_.Run(workers_, 1, tasks, [&](int, int64_t, int64_t task) { each_share(task, function); });
+  };
+  const bool adds =
+      !owns_queries_ || !owns_keys_ || p_.d.bias || p_.d.row_slopes || p_.d.relative_bias;
+  if (adds) each_task(zero);
+
+  std::vector<Meeting> meetings;
+  std::vector<Prerequisites> prerequisites;
+  // For each head's chunks, the last meeting that adds to their gradients.
+  std::vector<int64_t> last_of_queries, last_of_keys;
+  const auto start_afresh = [&] {
+    meetings.clear();
+    prerequisites.clear();
+    last_of_queries.assign(tasks_ ? heads * query_chunks_ : 0, -1);
+    last_of_keys.assign(tasks_ ? heads * key_chunks_ : 0, -1);
+  };
+  const auto run_meetings = [&] {
+    team_.RunInOrder(
+        workers_, meetings.size(), prerequisites.data(), [&](int worker, int64_t index) {
+          each_pair(meetings[index], [&](const ChunkPair& pair) { add(worker, pair); });
+        });
+  };
+  start_afresh();
+  for (const int64_t round : RoundsWithWork(visible_chunks)) {
+    for (int64_t task = 0; task < tasks_; ++task) {
+      const int64_t chunk = task / heads,
+                    partner = (chunk + round) % Max(query_chunks_, key_chunks_);
+      const Meeting meeting = query_chunks_ <= key_chunks_ ? Meeting{task % heads, chunk, partner}
+                                                           : Meeting{task % heads, partner, chunk};
+      bool has_work = false;
+      each_pair(meeting, [&](const ChunkPair&) { has_work = true; });
+      if (!has_work) continue;
+      int64_t& of_queries = last_of_queries[meeting.head * query_chunks_ + meeting.query];
+      int64_t& of_keys = last_of_keys[meeting.head * key_chunks_ + meeting.key];
+      prerequisites.push_back({{of_queries, of_keys}});
+      of_queries = of_keys = meetings.size();
+      meetings.push_back(meeting);
+    }
+    if (meetings.size() < kMostMeetings) continue;
+    run_meetings();
+    start_afresh();
+  }
+  run_meetings();
+  if (copies_ > 1) each_task(gather);
 }
 
 }  // namespace jax_ext

@@ -3,7 +3,8 @@
 //
 // A head is one key head of one batch element. Its queries and keys are cut into chunks, and in
 // round r chunk i of the shorter side meets chunk i + r of the other, modulo their number. Windows
-// and documents lie along few such diagonals, and the other rounds are left out. Heads that share a
+// and documents lie along few such diagonals, and the other rounds are left out. A task waits only
+// for the last ones that had its chunks, and not for their whole round. Heads that share a
 // gradient, because it is broadcast over them, take turns inside a task. To keep some parallelism
 // they are dealt into a few groups, each with its own copy of the shared gradients.
 #pragma once

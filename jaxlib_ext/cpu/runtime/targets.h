@@ -9,6 +9,7 @@
 #include <map>
 
 #include "jaxlib_ext/cpu/runtime/parallel.h"
+#include "jaxlib_ext/cpu/runtime/recording.h"
 #include "jaxlib_ext/cpu/runtime/scratch.h"
 #include "jaxlib_ext/ffi/call.h"
 
@@ -40,8 +41,9 @@ struct Registration {
       call.EachResult([&call](void* memory, int64_t bytes) {
         if (!call.HoldsOperand(memory)) PrepareResult(memory, bytes);
       });
+      if (Recording* recording = CurrentRecording()) recording->bytes += call.Bytes();
       const auto schedule = [&pool](Team::Job job) { pool.Schedule(std::move(job)); };
-      operation(call, Team(pool.num_threads(), schedule));
+      operation(call, Team(AssumedPoolSize(pool.num_threads()), schedule));
     });
   }
 };
