@@ -51,7 +51,7 @@ def test(options: list[str]) -> None:
 
 def thorough(options: list[str]) -> None:
   """Runs every case of the suites of which `test` takes a seeded share."""
-  sampling = re.compile(r"harness\.(sample|product|THOROUGH)")
+  sampling = re.compile(r"harness\.(sample|product|THOROUGH|variants|for_each)")
   files = [file for file in suites.all_files() if sampling.search((ROOT / file).read_text("utf-8"))]
   _run_suites(files, options, JAX_EXT_TEST_THOROUGH="1")
 

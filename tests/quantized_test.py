@@ -117,12 +117,13 @@ class LinearTest(harness.TestCase):
 
   def test_bfloat16_throughout(self):
     x, matrix, d_y = (each.astype(jnp.bfloat16) for each in map(normal, (20, 70, 20), (70, 35, 35)))
-    weights = nn.prepare_weights(matrix)
+    weights, bias = nn.prepare_weights(matrix), d_y[0]
     for _ in harness.variants(harness.BEST[0]):
-      y, pullback = jax.vjp(lambda x: nn.linear(x, weights), x)
+      y, pullback = jax.vjp(lambda x, bias: nn.linear(x, weights, bias), x, bias)
       self.assertEqual(y.dtype, jnp.bfloat16)
-      self.assert_close(y, np.float64(x) @ np.float64(matrix))
-      self.assert_close(pullback(d_y)[0], np.float64(d_y) @ np.float64(matrix).T)
+      self.assert_close(y, np.float64(x) @ np.float64(matrix) + np.float64(bias))
+      expected = np.float64(d_y) @ np.float64(matrix).T, np.float64(d_y).sum(0)
+      self.assert_close(pullback(d_y), expected)
 
   def test_stacked_layers(self):
     x, matrices = normal(2, 40), normal(3, 40, 20)

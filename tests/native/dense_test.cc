@@ -77,7 +77,7 @@ Training DrawDense(Random& random) {
   operands["x"] = Array::Uniform(random, type, {shared(), rows, inputs});
   if (random.Chance(60))
     operands["bias"] = Array::Uniform(random, Type::kFloat32, {shared(), outputs});
-  training.forward.results["y"] = {Type::kFloat32, {models, rows, outputs}};
+  training.forward.results["y"] = {random.Of({Type::kFloat32, type}), {models, rows, outputs}};
   return training;
 }
 

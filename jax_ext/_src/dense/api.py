@@ -1,5 +1,6 @@
 """Dense layers for inference, on weights that are packed once and may be narrowed."""
 
+import dataclasses
 import functools
 from typing import Literal
 
@@ -99,5 +100,7 @@ def _with_prepared_weights(
   wide = {name: array.astype(compute_type(dtype)) for name, array in arrays.items()}
   if arrays["x"].dtype == dtype == jnp.bfloat16:  # Some processors multiply in this type.
     wide["x"] = arrays["x"]
+    # The kernel can round the sums too, unless shards of the inputs may have to add theirs up.
+    problem = dataclasses.replace(problem, rounds_y="bias" in arrays or jax.device_count() == 1)
   frozen = jax.tree.map(storage.frozen, stored)
   return primitives.run(DENSE, chosen, problem, wide | frozen)["y"].astype(dtype)

@@ -14,8 +14,8 @@ from jax_ext._src.nn.promotion import compute_type
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem(operation.Problem):
-  """Its arrays go by these names. `bias` and `y` have one type, of 32 bits or more. `x` has
-  that too, or it is bfloat16 if `y` is about to be rounded to that.
+  """Its arrays go by these names. `x`, `bias` and `y` have one type, of 32 bits or more,
+  except that `x` and `y` may be bfloat16 if the call's result is.
 
   | name | shape | |
   |---|---|---|
@@ -31,16 +31,19 @@ class Problem(operation.Problem):
   precision: jax.lax.PrecisionLike
   quantization: Quantization | None = None  # For version 2 of the format.
   run_length: int | None = None  # That of `rounding.rounded`, if `x` is rounded.
+  rounds_y: bool = False  # Whether `y` has the type of a bfloat16 `x`.
 
   def outputs(self, operands: Shapes) -> Shapes:
     x, width = operands["x"], operands["panels"].shape[0] * storage.WIDTH - self.padding
-    return {"y": jax.ShapeDtypeStruct((*x.shape[:-1], width), compute_type(x.dtype))}
+    dtype = x.dtype if self.rounds_y else compute_type(x.dtype)
+    return {"y": jax.ShapeDtypeStruct((*x.shape[:-1], width), dtype)}
 
   def axis_names(self, name: str, operands: Shapes) -> tuple[str | None, ...]:
     rows = tuple(f"rows{axis}" for axis in range(operands["x"].ndim - 1))
     # Shards must have whole panels, and each shard of the inputs would add the bias again.
+    # It would also cut groups, and round its own part of the sum.
     outputs = None if self.padding or operands["panels"].shape[0] == 1 else "outputs"
-    inputs = None if "bias" in operands or self.quantization else "inputs"
+    inputs = None if "bias" in operands or self.quantization or self.rounds_y else "inputs"
     return {
       "x": (*rows, inputs),
       "panels": (outputs, inputs, None),
@@ -58,4 +61,4 @@ class Problem(operation.Problem):
 
   def reference_bytes(self, operands: Shapes) -> int:
     y = self.outputs(operands)["y"]
-    return operands["x"].shape[-1] * y.shape[-1] * y.dtype.itemsize
+    return operands["x"].shape[-1] * y.shape[-1] * compute_type(y.dtype).itemsize

@@ -23,4 +23,4 @@ def multiply(problem: Problem, operands: Arrays) -> Arrays:
   y = jnp.dot(x, matrix(problem, operands, x.dtype), precision=problem.precision)
   if "bias" in operands:
     y += jax.lax.broadcast_to_rank(operands["bias"], y.ndim)
-  return {"y": y}
+  return {"y": y.astype(operands["x"].dtype) if problem.rounds_y else y}

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "jaxlib_ext/cpu/dense/kernels.h"
+#include "jaxlib_ext/cpu/matmul/pack.h"
 #include "jaxlib_ext/cpu/matmul/prepared.h"
 #include "jaxlib_ext/cpu/runtime/cache.h"
 #include "jaxlib_ext/cpu/runtime/scratch.h"
@@ -19,12 +20,29 @@ constexpr int64_t kFewestRows = 48, kMostRows = 384;
 constexpr int64_t kReading = 6;
 constexpr int64_t kWriting = 8;  // The same for an output, in steps of depth.
 constexpr int64_t kTasksPerWorker = 4;
+constexpr int64_t kBufferFloats = kMostRows * kColumnGrain;
 
 // The block of rows that a worker packed last, which its next task may need too.
 struct alignas(64) Held {
   int64_t block = -1;
   PreparedProduct product;
 };
+
+// For results in 16 bits: some columns at a time go through `buffer`, which has kBufferFloats.
+void MultiplyAndRound(const PreparedProduct& product, PreparedColumns part, const StoredRows& y,
+                      float* buffer) {
+  const Range columns = part.columns;
+  const float* const bias = part.bias;
+  const int64_t widest = kBufferFloats / y.count / kColumnGrain * kColumnGrain;
+  for (int64_t first = columns.begin; first < columns.end; first += widest) {
+    part.columns = {first, Min(first + widest, columns.end)};
+    part.c = {buffer, widest};
+    part.bias = bias ? bias + (first - columns.begin) : nullptr;
+    product.Multiply(part);
+    Pack<float>::CopyBack({buffer, widest}, y.Block({0, y.count}, part.columns),
+                          Update::kOverwrite);
+  }
+}
 
 void Forward(const DenseProblem& p, const Team& team) {
   const int64_t most_down = CeilDiv(p.rows, kRowGrain),
@@ -51,31 +69,35 @@ void Forward(const DenseProblem& p, const Team& team) {
   const int64_t most_rows = RoundUp(CeilDiv(p.rows, down), kRowGrain);
   const int64_t floats =
       PreparedProduct::Scratch(p.format, Min(most_rows, p.rows), p.inputs, p.x.type);
-  const Scratch scratch(workers, sizeof(Held) + floats * sizeof(float));
+  const int64_t buffer_floats = p.y.type == Type::kFloat32 ? 0 : kBufferFloats;
+  const Scratch scratch(workers, sizeof(Held) + (buffer_floats + floats) * sizeof(float));
   for (int worker = 0; worker < workers; ++worker) new (scratch.Share(worker)) Held;
 
   team.Run(workers, 1, p.batch.size * down * across, [&](int worker, int64_t, int64_t task) {
     const auto select = [&](const Tensor& tensor) {
       return tensor.Select(p.batch, task / across / down);
     };
-    const auto floats = [&](const Tensor& tensor) {
-      return reinterpret_cast<float*>(select(tensor).data);
-    };
     const Range rows = Share(p.rows, down, task / across % down, kRowGrain);
-    const Range columns = Share(p.outputs, across, task % across, kColumnGrain);
+    const auto own_rows = [&](const Tensor& tensor, int64_t width) {
+      const int64_t stride = width * SizeOf(tensor.type);
+      return StoredRows{tensor.type, rows.size(), width, select(tensor).data + rows.begin * stride,
+                        stride};
+    };
+    if (rows.empty()) return;
     Held& held = *reinterpret_cast<Held*>(scratch.Share(worker));
+    float* const buffer = reinterpret_cast<float*>(&held + 1);
     if (held.block != task / across) {
-      const int64_t stride = p.inputs * SizeOf(p.x.type);
-      const StoredRows x{p.x.type, rows.size(), p.inputs, select(p.x).data + rows.begin * stride,
-                         stride};
       const PreparedMatrix weights{p.format, p.inputs, select(p.panels).data, select(p.scales),
                                    reinterpret_cast<const uint8_t*>(select(p.zero_points).data)};
-      held = {task / across, {x, p.x.type, weights, reinterpret_cast<float*>(&held + 1)}};
+      held = {task / across, {own_rows(p.x, p.inputs), p.x.type, weights, buffer + buffer_floats}};
     }
-    held.product.Multiply({columns,
-                           {floats(p.y) + rows.begin * p.outputs + columns.begin, p.outputs},
-                           p.bias ? floats(p.bias) + columns.begin : nullptr,
-                           prefetches});
+    PreparedColumns part{Share(p.outputs, across, task % across, kColumnGrain)};
+    if (p.bias) part.bias = reinterpret_cast<float*>(select(p.bias).data) + part.columns.begin;
+    part.prefetches = prefetches;
+    const StoredRows y = own_rows(p.y, p.outputs);
+    if (buffer_floats > 0) return MultiplyAndRound(held.product, part, y, buffer);
+    part.c = {reinterpret_cast<float*>(y.first) + part.columns.begin, p.outputs};
+    held.product.Multiply(part);
   });
 }
 

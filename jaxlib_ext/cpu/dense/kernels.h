@@ -16,7 +16,7 @@ struct DenseProblem {
   Tensor panels, scales, zero_points;
   Tensor x;     // (rows, inputs), in any floating type.
   Tensor bias;  // Optional; (outputs), in float32.
-  Tensor y;     // (rows, outputs), in float32.
+  Tensor y;     // (rows, outputs), in any floating type.
 };
 
 JAX_EXT_DECLARE_KERNEL(DenseForward, void(const DenseProblem&, const Team&))

@@ -29,7 +29,7 @@ void Dense(Call& call, const Team& team) {
   p.zero_points = weights.zero_points;
   p.x = Required(call.Operand("x", FloatingTypes(Type::kFloat32), {p.rows, p.inputs}));
   p.bias = call.Operand("bias", {Type::kFloat32}, {p.outputs});
-  p.y = Required(call.Result("y", {Type::kFloat32}, {p.rows, p.outputs}));
+  p.y = Required(call.Result("y", FloatingTypes(Type::kFloat32), {p.rows, p.outputs}));
   call.CheckAllTaken();
   if (p.batch.size > 0 && p.rows > 0 && p.outputs > 0) DenseForward(Type::kFloat32)(p, team);
 }

@@ -9,6 +9,7 @@ from jax_ext._src.dense import reference, storage
 from jax_ext._src.dense.problem import Problem
 from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import Arrays, Shapes, sum_to
+from jax_ext._src.nn.promotion import compute_type
 
 
 def _mapped_axes(arrays: Arrays) -> int:
@@ -38,7 +39,7 @@ class Cpu(CpuBackend):
 
   def backward(self, problem: Problem, arrays: Arrays, results: Shapes) -> Arrays:
     """Prepared weights are for inference, so this unpacks them and leaves the product to XLA."""
-    d_y, mapped = arrays["d_y"], _mapped_axes(arrays)
+    d_y, mapped = arrays["d_y"].astype(compute_type(arrays["x"].dtype)), _mapped_axes(arrays)
     sizes = jnp.broadcast_shapes(*(array.shape[:mapped] for array in arrays.values()))
     inner = d_y.shape[mapped:-1]
     rows = d_y.reshape(*d_y.shape[:mapped], math.prod(inner), d_y.shape[-1])
