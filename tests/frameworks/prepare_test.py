@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as orbax
 from absl.testing import absltest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 
 import jax_ext
 from tests.frameworks.comparison import normal
@@ -106,6 +106,12 @@ class CheckpointsTest(harness.TestCase):
     self.prepared = jax_ext.prepare(lambda w: x @ w["w"], w, dtype=jnp.int8)
     self.transposed = jax_ext.prepare(lambda w: w["w"] @ x, w, dtype=jnp.int8)
     self.template = jax.tree.map(jnp.zeros_like, self.prepared)
+
+  def test_flax(self):
+    stored = serialization.to_bytes(self.prepared)
+    self.assert_same_bits(serialization.from_bytes(self.template, stored), self.prepared)
+    with self.assertRaisesRegex(ValueError, "layout_i128_o128, got layout_o128_i128"):
+      serialization.from_bytes(self.transposed, stored)
 
   def test_orbax(self):
     folder = self.enter_context(tempfile.TemporaryDirectory()) + "/weights"

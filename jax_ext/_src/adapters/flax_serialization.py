@@ -4,22 +4,26 @@ import dataclasses
 import sys
 from typing import Any
 
-import jax
-
 from jax_ext._src.dense import pytrees
 from jax_ext._src.imports import ImportWatcher
 
 _MODULE = "flax.serialization"
 
 
-def _to_state(prepared: pytrees.Prepared) -> dict[str, jax.Array | str | None]:
-  return {**pytrees.arrays(prepared), "label": prepared.label.text}
+def _to_state(prepared: pytrees.Prepared) -> dict[str, object]:
+  """A `PreparedArray` holds prepared weights in turn."""
+  fields = sys.modules[_MODULE].to_state_dict(pytrees.arrays(prepared))
+  return {**fields, "label": prepared.label.text}
 
 
 def _from_state(template: Any, state: dict[str, Any]) -> Any:
   if (stored := state.get("label")) != (own := template.label.text):
     raise ValueError(f"target: expected prepared weights like the stored ones, {stored}, got {own}")
-  return dataclasses.replace(template, **{name: state[name] for name in pytrees.arrays(template)})
+  fields = {
+    name: _from_state(old, state[name]) if isinstance(old, pytrees.Prepared) else state[name]
+    for name, old in pytrees.arrays(template).items()
+  }
+  return dataclasses.replace(template, **fields)
 
 
 def _register(name: str) -> None:
