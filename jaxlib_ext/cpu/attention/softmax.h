@@ -12,7 +12,7 @@ class RelativeWeight {
  public:
   explicit RelativeWeight(const AttentionProblem& p) : to_base_two_(p.gain * kLog2E) {}
   JAX_EXT_INLINE Vector<T> operator()(Vector<T> logit, Vector<T> max) const {
-    return Exp2<T>((logit - max) * to_base_two_);
+    return SoftmaxExp2<T>((logit - max) * to_base_two_);
   }
 
  private:

@@ -28,8 +28,25 @@ struct Exp2Series<double> {  // Taylor's, with a relative error of 1.2e-17.
   }
 };
 
+// A minimax fit with a relative error of 1.1e-7, which is less than the rounding of a softmax's
+// logits causes. With one more term dropped, it would be 2.8e-6.
+struct SoftmaxSeries {
+  static constexpr int kCount = 5;
+  float terms[kCount] = {0.6931470036506653f, 0.24022242426872253f, 0.05550733581185341f,
+                         0.009671512991189957f, 0.001326472731307149f};
+};
+
+template <class Series, class V>
+JAX_EXT_INLINE V Evaluate(V x) {
+  constexpr Series kSeries{};
+  V sum = Splat(kSeries.terms[Series::kCount - 1]);
+  JAX_EXT_UNROLL
+  for (int i = Series::kCount - 2; i >= 0; --i) sum = MultiplyAdd(sum, x, Splat(kSeries.terms[i]));
+  return sum;
+}
+
 // 2^x = power * (1 + fraction * slope), where power is a whole power of two.
-template <class T>
+template <class T, class Series = Exp2Series<T>>
 struct Exp2Parts {
   Vector<T> power, fraction, slope;
 
@@ -39,16 +56,11 @@ struct Exp2Parts {
     constexpr T kExponentBias = std::numeric_limits<T>::max_exponent - 1;
     // Adding this rounds x to a whole number and leaves its biased exponent in the lowest bits.
     constexpr T kRounder = T(3ull << (kMantissaBits - 1)) + kExponentBias;
-    constexpr Exp2Series<T> kSeries{};
     x = Larger(Splat(-kExponentBias), x);
     const Vector<T> rounded = x + kRounder;
     power = BitCast<Vector<T>>(BitCast<Bits<T>>(rounded) << kMantissaBits);
     fraction = x - (rounded - kRounder);
-    slope = Splat(kSeries.terms[kSeries.kCount - 1]);
-    JAX_EXT_UNROLL
-    for (int i = kSeries.kCount - 2; i >= 0; --i) {
-      slope = MultiplyAdd(slope, fraction, Splat(kSeries.terms[i]));
-    }
+    slope = Evaluate<Series>(fraction);
   }
 
   JAX_EXT_INLINE Vector<T> Value() const {
@@ -56,10 +68,22 @@ struct Exp2Parts {
   }
 };
 
-// 2^x for x <= 0.
+// 2^x for x <= 0, as accurately as a softmax needs it. It is exactly 1 at 0.
 template <class T>
-JAX_EXT_INLINE Vector<T> Exp2(Vector<T> x) {
-  return Exp2Parts<T>(x).Value();
+JAX_EXT_INLINE Vector<T> SoftmaxExp2(Vector<T> x) {
+  if constexpr (sizeof(T) == 8) {
+    return Exp2Parts<T>(x).Value();
+  } else {
+#if defined(__AVX512F__)
+    // These two instructions do the rounding and the scaling, and take -infinity as it is.
+    const Floats fraction =
+        _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    const Floats value = MultiplyAdd(fraction, Evaluate<SoftmaxSeries>(fraction), Splat(1.f));
+    return _mm512_maskz_scalef_ps(0xffff, value, x - fraction);
+#else
+    return Exp2Parts<T, SoftmaxSeries>(x).Value();
+#endif
+  }
 }
 
 // 2^x for any x. It saturates just short of overflow, where its reciprocal is flushed to 0.
