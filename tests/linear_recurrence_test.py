@@ -79,7 +79,7 @@ class DrawnTest(LinearTestCase):
 class TrapsTest(LinearTestCase):
   @parameterized.product(decay=("head", "channel"), implementation=(*harness.BEST, "chunked"))
   def test_strong_decays_neither_overflow_nor_cancel(self, decay, implementation):
-    case = attention(1, 64, 2, 2, 4, 5, decay)
+    case = attention(1, 64, 2, 2, 16, 17, decay)
     log_decay = case.arrays["log_decay"]
     log_decay[:, :, 0] -= 5  # Over a chunk, the inverse of this overflows.
     log_decay[:, 3, 1], log_decay[:, 40, 1] = -1e4, -np.inf
@@ -87,7 +87,7 @@ class TrapsTest(LinearTestCase):
 
   @parameterized.parameters(*harness.BEST, "chunked")
   def test_identical_keys(self, implementation):
-    case = attention(1, 64, 1, 1, 8, 4, None)
+    case = attention(1, 64, 1, 1, 8, 32, None)
     case.arrays["key"][:], case.arrays["beta"][:] = case.arrays["key"][:, :1], 0.9
     self.hold(case, implementation)
 
@@ -103,7 +103,7 @@ class TrapsTest(LinearTestCase):
 
   @harness.product(decay=("head", "channel"), implementation=(*harness.BEST, "chunked", "xla"))
   def test_a_decay_of_minus_infinity_forgets_anything(self, decay, implementation):
-    case = attention(1, 20, 2, 1, 4, 5, decay)
+    case = attention(1, 20, 2, 1, 16, 17, decay)
     case.arrays["log_decay"][:, 0] = -np.inf
     expected = case.expected()
     case.arrays["state"][0, 0], case.arrays["state"][0, 1] = np.nan, np.inf

@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kChunkBytes = 512 << 10;
 constexpr int64_t kMaxChunk = 512;
 constexpr int64_t kEnoughTasks = 16;
+constexpr double kLargeWork = 4e8;  // In multiply-adds: enough to keep that many threads busy.
 constexpr int64_t kMaxCopyBytes = 16 << 20;
 constexpr size_t kMostMeetings = 1 << 16;  // That are listed at a time, to keep the memory linear.
 
@@ -90,6 +91,10 @@ BackwardSchedule::BackwardSchedule(const AttentionProblem& p, const Team& team)
   const auto tasks = [&] { return separate_heads_ * CeilDiv(Min(p.queries, p.keys), limit); };
   if (tasks() < kEnoughTasks) limit = Min(limit, kMaxChunk / 2);
   if (tasks() < 2) limit = Min(limit, kMaxChunk / 4);
+  // Under a causal mask, only half of a round's tasks have work.
+  while (ForwardWork(p) > kLargeWork && tasks() < 2 * kEnoughTasks && limit >= kMaxChunk / 2) {
+    limit /= 2;
+  }
   key_chunk_ = EvenChunk(p.keys, limit);
   // All of a head's pairs add to one number when the bias has one: leave one pair in each round.
   const bool one_bias =

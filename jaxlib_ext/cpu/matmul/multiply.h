@@ -80,7 +80,7 @@ template <class T>
 struct Destination {
   Strided<T> c;  // Its columns must be contiguous, unless b is transposed.
   Update update = Update::kOverwrite;
-  const T* rescale = nullptr;  // With kAdd, what first multiplies each column of c.
+  const T* rescale = nullptr;  // What first multiplies each column of what is added to.
   Rows<const T> addend = {};   // With kOverwrite, what is added. A bias has a stride of 0.
 };
 

@@ -80,7 +80,6 @@ class Backward : Plan {
            sequences_.States(p_.d_h_n), sequences_.States(p_.d_c_n), sequences_.Steps(p_.d_x),
            sequences_.States(p_.d_h_0), sequences_.States(p_.d_c_0)};
     if (p_.layers > 1) io_.between = sequences_.Over(between_, p_.OutputWidth());
-    sequences_.ZeroPadding(io_.d_x, {0, sequences_.count}, p_.inputs);
     const int64_t stages = p_.traits.stages(), turns = 2 + stages * sequences_.longest;
     for (layer_ = p_.layers - 1; layer_ >= 0; --layer_) {
       partition_.Run(1, turns, [&](int worker, int64_t, const Task& task, int64_t turn) {
@@ -122,6 +121,7 @@ class Backward : Plan {
     carried_.Read(task, task.outputs, io_.d_h_n, StateIndex(task));
     if (p_.traits.has_memory) memory_.Read(task, task.units, io_.d_c_n, StateIndex(task));
     if (task.part == 0) gates_.sums().Read(task, {0, gates_.width()}, {}, 0);
+    if (layer_ == 0) sequences_.ZeroPadding(io_.d_x, task.index, partition_.tasks, p_.inputs);
   }
 
   void Finish(const Task& task) const {

@@ -191,10 +191,9 @@ class Forward : Plan {
     if (p_.traits.has_memory) memory_.Read(task, task.units, io_.c_0, state);
     if (two_stages_) passed_.Read(task, task.units, {}, 0);
     cursors_[task.index].rows = {0, 0};
-    if (layer == 0 && task.direction == 0 && task.part == 0) {
-      sequences_.ZeroPadding(io_.y, task.ranks, p_.OutputWidth());
-      sequences_.ZeroPadding(io_.saved, task.ranks, p_.SavedWidth());
-    }
+    if (layer > 0) return;
+    sequences_.ZeroPadding(io_.y, task.index, partition_.tasks, p_.OutputWidth());
+    sequences_.ZeroPadding(io_.saved, task.index, partition_.tasks, p_.SavedWidth());
   }
 
   void Finish(int64_t layer, const Task& task) const {

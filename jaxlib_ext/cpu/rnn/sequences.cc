@@ -80,9 +80,10 @@ void Sequences::ListTokens(const Series& series, char** addresses) const {
   }
 }
 
-void Sequences::ZeroPadding(const Series& series, Range ranks, int64_t width) const {
+void Sequences::ZeroPadding(const Series& series, int64_t share, int64_t shares,
+                            int64_t width) const {
   if (!series || width == 0) return;
-  for (int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+  for (int64_t rank = share; rank < count; rank += shares) {
     for (int64_t time = length[rank]; time < p_.steps; ++time) {
       std::memset(series.At(rank, time), 0, width * SizeOf(series.type));
     }

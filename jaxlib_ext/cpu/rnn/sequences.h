@@ -38,8 +38,9 @@ class Sequences {
   Series Over(void* memory, int64_t width);
   // Lists the address of each token's vector.
   void ListTokens(const Series& series, char** addresses) const;
-  // Zeroes `width` elements of each step past the end of each sequence in `ranks`.
-  void ZeroPadding(const Series& series, Range ranks, int64_t width) const;
+  // Zeroes `width` elements of each step past the end of one share of the sequences. The shares
+  // take turns, because the shortest sequences have most of the padding.
+  void ZeroPadding(const Series& series, int64_t share, int64_t shares, int64_t width) const;
 
   // The kParts parameters of a layer and direction. Those that are absent have no data.
   const Slice* Weights(int64_t layer, int64_t direction) const {

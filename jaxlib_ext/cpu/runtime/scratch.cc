@@ -31,6 +31,7 @@ namespace {
 
 constexpr int64_t kAlignment = Arena::kAlignment;
 constexpr int64_t kMaxBytes = int64_t{1} << 56;
+constexpr int64_t kSmallPage = 4 << 10, kLargePage = 2 << 20;
 
 int64_t CheckedProduct(int64_t a, int64_t b) {
   int64_t product;
@@ -40,10 +41,10 @@ int64_t CheckedProduct(int64_t a, int64_t b) {
 
 void PreferLargePages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
-  constexpr int64_t kPage = 2 << 20;
-  if (bytes < 2 * kPage) return;
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kPage;
-  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+  if (bytes < 2 * kLargePage) return;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kLargePage;
+  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kLargePage * kLargePage,
+          MADV_HUGEPAGE);
 #endif
 }
 
@@ -112,6 +113,21 @@ void PoisonFreshMemory(bool enabled) { poisoning = enabled; }
 void PrepareResult(void* memory, int64_t bytes) {
   PreferLargePages(memory, bytes);
   MarkFresh(memory, bytes);
+}
+
+void MapPages(void* memory, int64_t bytes, const Team& team) {
+  if (bytes < 2 * kLargePage) return;
+  // Clearing a byte takes about as long as four multiply-adds. Two threads seldom wait.
+  const int64_t before = reinterpret_cast<uintptr_t>(memory) % kLargePage;
+  const int64_t tasks = CeilDiv(before + bytes, kLargePage);
+  const int workers = team.WorkersFor(4.0 * bytes, tasks);
+  if (workers <= 2) return;
+  team.Run(workers, 1, tasks, [=](int, int64_t, int64_t task) {
+    const int64_t end = Min(bytes, (task + 1) * kLargePage - before);
+    for (int64_t at = Max(0, task * kLargePage - before); at < end; at += kSmallPage) {
+      static_cast<volatile unsigned char*>(memory)[at] = 0xff;  // As poison is.
+    }
+  });
 }
 
 void* Arena::TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "jaxlib_ext/cpu/runtime/parallel.h"
+
 namespace jax_ext {
 
 // For tests: whether scratch and results start as NaN, so that an unwritten element shows.
@@ -11,6 +13,10 @@ void PoisonFreshMemory(bool enabled);
 // Asks for large pages behind a large buffer that is about to be filled, where the system has them.
 // Fresh memory then takes hundreds of times fewer page faults.
 void PrepareResult(void* memory, int64_t bytes);
+
+// Has several threads touch such a buffer's pages. Tasks that write different columns of the same
+// rows would all meet each fresh page together, and wait while the system clears it.
+void MapPages(void* memory, int64_t bytes, const Team& team);
 
 // Hands out consecutive, aligned arrays. One without memory only measures.
 class Arena {

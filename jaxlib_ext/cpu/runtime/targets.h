@@ -38,12 +38,15 @@ struct Registration {
   static XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
     using Pool = xla::ffi::ThreadPool;
     return Handle(frame, BindCall().Ctx<Pool>(), [](Call& call, Pool& pool) {
-      call.EachResult([&call](void* memory, int64_t bytes) {
-        if (!call.HoldsOperand(memory)) PrepareResult(memory, bytes);
-      });
       if (Recording* recording = CurrentRecording()) recording->bytes += call.Bytes();
       const auto schedule = [&pool](Team::Job job) { pool.Schedule(std::move(job)); };
-      operation(call, Team(AssumedPoolSize(pool.num_threads()), schedule));
+      const Team team(AssumedPoolSize(pool.num_threads()), schedule);
+      call.EachResult([&](void* memory, int64_t bytes) {
+        if (call.HoldsOperand(memory)) return;
+        PrepareResult(memory, bytes);
+        MapPages(memory, bytes, team);
+      });
+      operation(call, team);
     });
   }
 };
