@@ -1,8 +1,8 @@
 """Simulates a call on more threads than the machine has.
 
 The kernels divide their work for that many, but run every task on one thread and time it. The
-schedule is then replayed by the rules of `Team`, with the costs below. Everything outside the tasks,
-such as JAX's dispatch and XLA's own operations, counts as serial.
+schedule is then replayed by the rules of `Team`, with the costs below. Everything outside the
+tasks, such as JAX's dispatch and XLA's own operations, counts as serial.
 
 Every task ran on the same core. So the replay misses the gain from more cores' caches, and the cost
 of moving data between them.
@@ -121,7 +121,7 @@ def replay(schedule: Schedule) -> float:
 
 
 def bound(schedule: Schedule) -> float:
-  """The seconds if there were a thread for every task: what a recurrence cannot divide further."""
+  """The seconds with a thread for every task: the longest chain of steps, and what is serial."""
   phased = (run for run in schedule.runs if not run.prerequisites)
   ordered = (run for run in schedule.runs if run.prerequisites)
   longest = sum(run.seconds.max(1).sum() + BARRIER * len(run.seconds) for run in phased)

@@ -10,7 +10,7 @@ import numpy as np
 from absl.testing import absltest
 
 from jax_ext._src.attention.backends.cpu import Cpu
-from jax_ext._src.explain import selfcheck
+from jax_ext._src.explain import scaling, selfcheck
 from tests.support import harness
 
 
@@ -47,6 +47,15 @@ class SelfCheckTest(harness.TestCase):
         status, text = self.report(1)
       self.assertEqual(status, 1)
       self.assertIn(words, text)
+
+  def test_the_scaling_command(self):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+      self.assertEqual(scaling.run(length=32), 0)
+    header, _, *rows = output.getvalue().splitlines()
+    self.assertLen(rows, 8)
+    for row in rows:
+      self.assertEqual(row.count("×"), header.count("speed-up"))
+      self.assertRegex(row, r"\| (forward|training) \| \d+\.\d \|")
 
   def test_a_required_device_that_is_missing(self):
     absent = "rocm" if harness.DEVICE != "rocm" else "cuda"

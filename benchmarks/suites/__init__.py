@@ -29,6 +29,7 @@ SUITES = {
   "activations": "the activations' speed beside jax.nn's",
   "accuracy": "the activations' errors beside jax.nn's",
   "scaling": "how time follows the threads, the length and the batch",
+  "many_cores": "simulated efficiency on 8, 16 and 64 threads",
   "compilation": "the time to trace and compile a transformer",
   "ceilings": "what the simplest loops reach of the machine's limits",
   "profiles": "where the kernels' time goes",

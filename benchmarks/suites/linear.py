@@ -1,15 +1,20 @@
 """The linear recurrences beside their peers: named shapes, a seeded sweep, growth and memory."""
 
+import functools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
 
 from benchmarks import peers, report, timing
 from benchmarks.progress import progress
 from benchmarks.settings import Settings
 from benchmarks.suites import memory
+from benchmarks.timing import Contender
 from benchmarks.workloads import linear_recurrence, stage
-from benchmarks.workloads.linear_recurrence import LinearRecurrence
+from benchmarks.workloads.linear_recurrence import Convolution, LinearRecurrence
 
 
 def _sweep() -> Iterator[LinearRecurrence]:
@@ -31,13 +36,30 @@ def _compare(
   return report.Comparison(title, [peers.measure(x, settings) for x in progress(workloads, title)])
 
 
-def _growth(shape: LinearRecurrence, training: bool, settings: Settings) -> str:
-  contenders = {
-    name: replace(shape, batch=1, steps=factor * shape.steps, training=training).ours()
-    for name, factor in (("short", 1), ("long", 10))
-  }
+def _copy(shape: LinearRecurrence | Convolution) -> Contender:
+  """Reads and writes arrays of the same sizes. Large results cost anyone page faults."""
+  arrays = jax.tree.leaves(shape.inputs())
+  sequences = [array for array in arrays if array.shape[1:2] == (shape.steps,)]
+  results = shape.ours().run()
+  written = [each for each in jax.tree.leaves(results) if each.shape[1:2] == (shape.steps,)]
+
+  def copy(*sequences: jax.Array) -> list[jax.Array]:
+    return [
+      functools.reduce(jnp.add, [x for x in sequences if x.shape == like.shape], 1.0 + index)
+      for index, like in enumerate(written)
+    ]
+
+  return timing.jitted(copy, *sequences)
+
+
+def _growth(shape: LinearRecurrence | Convolution, settings: Settings) -> list[str]:
+  long = replace(shape, steps=10 * shape.steps)
+  contenders = {"short": shape.ours(), "long": long.ours()}
+  contenders |= {"short copy": _copy(shape), "long copy": _copy(long)}
   seconds = timing.race(contenders, settings, None)
-  return f"{seconds['long'] / seconds['short']:.1f}×"
+  ours, copy = (seconds[f"long{each}"] / seconds[f"short{each}"] for each in ("", " copy"))
+  name = f"{getattr(shape, 'kind', 'convolution')}, {stage(shape.training)}"
+  return [name, f"{ours:.1f}×", f"{copy:.1f}×", f"{ours / copy:.2f}×"]
 
 
 def tables(settings: Settings) -> Iterator[str | report.Comparison]:
@@ -54,11 +76,14 @@ def tables(settings: Settings) -> Iterator[str | report.Comparison]:
   for training in (False, True):
     yield _compare(f"the sweep, {stage(training)}", drawn, training, settings)
 
+  grown = [*(replace(shape, batch=1) for shape in named), linear_recurrence.CONVOLUTION]
   lines = [
-    [shape.kind, *(_growth(shape, training, settings) for training in (False, True))]
-    for shape in settings.pick(named, named[2:3])
+    _growth(replace(shape, training=training), settings)
+    for shape in settings.pick(grown, grown[2:3])
+    for training in (False, True)
   ]
-  yield report.markdown(["time for ten times the steps", "forward", "training step"], lines)
+  header = ["time for ten times the steps", "jax_ext", "a plain copy", "ours over the copy's"]
+  yield report.markdown(header, lines)
 
   shape = settings.pick(linear_recurrence.CONVOLUTION, linear_recurrence.TINY_CONVOLUTION)
   yield report.Comparison(
