@@ -28,6 +28,14 @@ struct alignas(64) Held {
   PreparedProduct product;
 };
 
+Prefetch::Kind PrefetchFor(const DenseProblem& p) {
+  if (p.rows > 1) return Prefetch::Kind::kNextBlock;
+  // An integer sum needs no others to hide its latency, since each run starts afresh.
+  if (p.format.rounds) return Prefetch::Kind::kOneStream;
+  // One row in float32 does nothing but read, which the processor foresees by itself.
+  return p.format.type == Type::kFloat32 ? Prefetch::Kind::kNothing : Prefetch::Kind::kNextBlock;
+}
+
 // For results in 16 bits: some columns at a time go through `buffer`, which has kBufferFloats.
 void MultiplyAndRound(const PreparedProduct& product, PreparedColumns part, const StoredRows& y,
                       float* buffer) {
@@ -49,7 +57,9 @@ void Forward(const DenseProblem& p, const Team& team) {
                 most_across = CeilDiv(p.outputs, kColumnGrain);
   const double work = 1.0 * p.batch.size * (p.rows + kReading) * (p.inputs + kWriting) * p.outputs;
   const int workers = team.WorkersFor(work, p.batch.size * most_down * most_across);
-  const int64_t wanted = workers > 1 ? CeilDiv(kTasksPerWorker * workers, p.batch.size) : 1;
+  // A few rows wait for memory, where each task has to start its streams again.
+  const int64_t for_each = p.rows <= kReading ? kTasksPerWorker / 2 : kTasksPerWorker;
+  const int64_t wanted = workers > 1 ? CeilDiv(for_each * workers, p.batch.size) : 1;
   // A block's rows stay in the core's cache while the weights stream past them.
   const int64_t row_bytes = Max(p.inputs, 1) * (p.format.rounds ? 1 : sizeof(float));
   const int64_t fitting = CoreCacheBytes() / 4 / row_bytes;
@@ -64,8 +74,6 @@ void Forward(const DenseProblem& p, const Team& team) {
     }
   }
 
-  // One row in float32 does nothing but read, which the processor foresees by itself.
-  const bool prefetches = p.rows > 1 || p.format.type != Type::kFloat32;
   const int64_t most_rows = RoundUp(CeilDiv(p.rows, down), kRowGrain);
   const int64_t floats =
       PreparedProduct::Scratch(p.format, Min(most_rows, p.rows), p.inputs, p.x.type);
@@ -93,7 +101,7 @@ void Forward(const DenseProblem& p, const Team& team) {
     }
     PreparedColumns part{Share(p.outputs, across, task % across, kColumnGrain)};
     if (p.bias) part.bias = reinterpret_cast<float*>(select(p.bias).data) + part.columns.begin;
-    part.prefetches = prefetches;
+    part.prefetch = PrefetchFor(p);
     const StoredRows y = own_rows(p.y, p.outputs);
     if (buffer_floats > 0) return MultiplyAndRound(held.product, part, y, buffer);
     part.c = {reinterpret_cast<float*>(y.first) + part.columns.begin, p.outputs};

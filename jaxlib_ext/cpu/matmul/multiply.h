@@ -91,6 +91,7 @@ struct Prefetch {
     kInBackground,  // What `prefetcher` lists, at a rate that does not hold up the arithmetic.
     kAsFastAsRead,  // The same, as fast as b is read: for products that wait for memory.
     kNextBlock,     // The part of b that comes next, if b lies in panels.
+    kOneStream,     // The same, and b is read one group of columns after another.
   };
 
   static Prefetch InBackground(Prefetcher& listed) { return {Kind::kInBackground, &listed}; }

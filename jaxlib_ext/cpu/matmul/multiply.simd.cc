@@ -7,8 +7,8 @@ namespace {
 constexpr int64_t kManyRows = 32;
 // The usual steps of depth between a tile's requests to its prefetcher.
 constexpr int64_t kPrefetchPeriod = 8;
-// How far a tile that is alone in its block prefetches ahead of itself.
-constexpr int64_t kLeadBytes = 1024;
+// How far a tile that is alone in its block prefetches ahead of itself, in each of its streams.
+constexpr int64_t kLeadBytes = 1024, kLeadOfOneStream = 8192;
 
 // Rows cut into tiles of nearly equal heights. A very short tile would run slowly.
 struct RowTiles {
@@ -42,7 +42,9 @@ class Driver {
         group_(b.kernel->sizes.group),
         row_tiles_(b.kernel->sizes, rows, b.panel_width),
         widest_(b.panel_width ? b.panel_width
-                              : b.kernel->sizes.widest[row_tiles_.height - 1] * group_),
+                : prefetch.kind == Prefetch::Kind::kOneStream
+                    ? group_
+                    : b.kernel->sizes.widest[row_tiles_.height - 1] * group_),
         columns_{b.columns.begin & -group_, (b.columns.end + group_ - 1) & -group_},
         widens_(WidensInScratch(*b.kernel, rows)) {}
 
@@ -133,6 +135,7 @@ class Driver {
         KeepPace(tiles, tiles.width * b_.column_bytes);
         break;
       case Prefetch::Kind::kNextBlock:
+      case Prefetch::Kind::kOneStream:
         ListWhatFollows(tiles, next);
         tiles.prefetcher = &own_prefetcher_;
         KeepPace(tiles, tiles.step_bytes);
@@ -155,12 +158,14 @@ class Driver {
     own_prefetcher_.Clear();
     // A single tile uses each line once, so it only has to stay a little ahead of itself.
     const int64_t bytes = tiles.depth * tiles.step_bytes;
-    const bool is_alone = row_tiles_.count == 1 && bytes > kLeadBytes;
+    const int64_t lead =
+        prefetch_.kind == Prefetch::Kind::kOneStream ? kLeadOfOneStream : kLeadBytes;
+    const bool is_alone = row_tiles_.count == 1 && bytes > lead;
     if (!next.columns.empty()) {
       const int64_t next_bytes = next.steps.size() * StepBytes(next);
-      own_prefetcher_.Add(Address(next), is_alone ? kLeadBytes : next_bytes);
+      own_prefetcher_.Add(Address(next), is_alone ? lead : next_bytes);
     }
-    if (is_alone) own_prefetcher_.Add(tiles.b + kLeadBytes, bytes - kLeadBytes);
+    if (is_alone) own_prefetcher_.Add(tiles.b + lead, bytes - lead);
   }
 
   const Strided<const T>& a_;

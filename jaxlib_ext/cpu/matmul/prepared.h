@@ -11,8 +11,8 @@ struct PreparedColumns {
   Range columns;
   Rows<float> c;                // It starts at the first of `columns`, and needs no padding.
   const float* bias = nullptr;  // The same.
-  bool prefetches = true;       // Whether b is too large to be in the core's cache.
-  bool descending = false;      // Whether to start with the last columns.
+  Prefetch::Kind prefetch = Prefetch::Kind::kNothing;
+  bool descending = false;  // Whether to start with the last columns.
 };
 
 // c = a b + bias in float32. An element's bits depend only on its row of a and its column of b.

@@ -83,8 +83,7 @@ void PreparedProduct::Multiply(const PreparedColumns& part) const {
   b.scratch = widened_;
   Destination<float> to{{part.c.data, part.c.stride}};
   to.addend = {part.bias, 0};
-  JAX_EXT_ISA::Multiply<float>(rows_, {a_.data, a_.stride}, b, to,
-                               part.prefetches ? Prefetch::NextBlock() : Prefetch{});
+  JAX_EXT_ISA::Multiply<float>(rows_, {a_.data, a_.stride}, b, to, {part.prefetch});
   if (b.scales) RedoOverflows(part);
 }
 
