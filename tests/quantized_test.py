@@ -37,7 +37,9 @@ def as_multiplied(x, weights):
     return np.float64(x)
   run, pieces = math.gcd(weights.group_size or 128, 128), []
   for piece in np.split(np.float32(x), range(run, x.shape[-1], run), -1):
-    peaks = np.float64(np.abs(piece).max(-1, keepdims=True, initial=2.0**-119))
+    pairs = np.add.reduceat(piece / 2, range(0, piece.shape[-1], 2), -1) if piece.size else piece
+    sizes = np.abs(np.concatenate([np.float64(piece), 2 * np.float64(pairs)], -1))
+    peaks = sizes.max(-1, keepdims=True, initial=2.0**-110)
     factors = eight_bits(126 / eight_bits(peaks, np.floor), np.round)
     pieces.append(np.round(piece * np.float32(factors)) / factors)
   return np.concatenate(pieces, -1)
@@ -91,6 +93,20 @@ class LinearTest(harness.TestCase):
     for variant in instruction_sets(implementation):
       found = nn.linear(x, weights, implementation=implementation)
       self.assert_close(np.float64(found) / sizes, expected / sizes, 2e-6, variant)
+
+  def test_no_pair_of_products_saturates(self):
+    """Each row is one pair, at sizes around the rounding's steps and the ends of the range."""
+    random = np.random.default_rng(0)
+    sizes = random.choice([2.0**-119, 2.0**-111, 1, 1.7e38], (4000, 1)) * random.choice(
+      [-1, 1], (4000, 1)
+    )
+    x = np.float32(sizes * random.uniform(0, 2, (4000, 2)))
+    weights = nn.prepare_quantized(np.full((2, 1), 127), 2.0**-8, activations=jnp.int8)
+    expected = as_multiplied(x, weights).sum(1, keepdims=True) * 127 * 2.0**-8
+    units = np.maximum(np.abs(sizes), 2.0**-110)
+    for variant in instruction_sets("cpu"):
+      found = np.float64(nn.linear(x, weights, implementation="cpu"))
+      self.assert_close(found / units, expected / units, 2e-6, variant)
 
   def test_an_outlier_spoils_only_its_run(self):
     x = normal(1, 256)

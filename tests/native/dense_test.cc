@@ -16,8 +16,11 @@ std::vector<double> Rounded(std::vector<double> row, int64_t run) {
   };
   for (size_t first = 0; first < row.size(); first += run) {
     const size_t end = Min(row.size(), first + run);
-    double peak = 0x1p-119;
+    double peak = 0x1p-110;
     for (size_t i = first; i < end; ++i) peak = std::fmax(peak, std::abs(row[i]));
+    for (size_t i = first; i + 1 < end; i += 2) {
+      peak = std::fmax(peak, 2.0 * std::abs(static_cast<float>((row[i] + row[i + 1]) / 2)));
+    }
     const double factor = to_eight_bits(126 / to_eight_bits(peak, std::floor), std::round);
     for (size_t i = first; i < end; ++i) {
       row[i] = std::nearbyint(static_cast<float>(row[i] * factor)) / factor;

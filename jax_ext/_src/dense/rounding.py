@@ -2,6 +2,9 @@
 
 A row is cut into runs, and each run has a scale of its own. An outlier therefore coarsens only its
 neighbours, and no row depends on another. jaxlib_ext/cpu/matmul/rounding.simd.cc does the same.
+
+The scale also keeps the sum of each pair of integers within 128. AVX2 adds two products of bytes in
+16 bits, and 255 * 128 is about all that fits there.
 """
 
 import functools
@@ -13,7 +16,7 @@ import numpy as np
 
 _LONGEST_RUN = 128
 _UPPER_HALF = np.int32(-0x10000)  # The bits of a float32 that a bfloat16 has.
-_LEAST_PEAK = 2.0**-119  # A smaller one would overflow its factor.
+_LEAST_PEAK = 2.0**-110  # Beside this, it does not matter whether a device flushes subnormals.
 
 
 def run_length(group_size: int | None) -> int:
@@ -26,14 +29,21 @@ def _to_eight_bits(x: jax.Array, carry: int) -> jax.Array:
   return jax.lax.bitcast_convert_type(bits & _UPPER_HALF, np.float32)
 
 
-def _factors(peaks: jax.Array) -> jax.Array:
+def _half_peaks(runs: jax.Array) -> jax.Array:
+  """Half of the largest magnitude among the values and the pairs' sums. All of it may overflow."""
+  halves = runs / 2
+  pairs = halves.reshape(*runs.shape[:-1], runs.shape[-1] // 2, 2).sum(-1)
+  return jnp.maximum(jnp.abs(halves).max(-1, keepdims=True), jnp.abs(pairs).max(-1, keepdims=True))
+
+
+def _factors(half_peaks: jax.Array) -> jax.Array:
   """What takes each peak to between 125.5 and 127.5.
 
   The peak is truncated and the quotient is rounded, both to eight significant bits. That leaves no
   quotient near a tie, so a device whose division is a little off still finds the same factors.
   """
-  truncated = _to_eight_bits(jnp.maximum(peaks, _LEAST_PEAK), carry=0)
-  return _to_eight_bits(126 / truncated, carry=0x8000)
+  truncated = _to_eight_bits(jnp.maximum(half_peaks, _LEAST_PEAK / 2), carry=0)
+  return _to_eight_bits(63 / truncated, carry=0x8000)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -43,7 +53,7 @@ def rounded(x: jax.Array, run: int) -> jax.Array:
   padded = jnp.pad(x.astype(np.float32), [(0, 0)] * len(rows) + [(0, -inputs % run)])
   runs = padded.reshape(*rows, padded.shape[-1] // run, run)
   finite = jnp.isfinite(runs)
-  factors = _factors(jnp.abs(jnp.where(finite, runs, 0)).max(-1, keepdims=True))
+  factors = _factors(_half_peaks(jnp.where(finite, runs, 0)))
   values = jnp.where(finite.all(-1, keepdims=True), jnp.round(runs * factors) / factors, jnp.nan)
   return values.reshape(padded.shape)[..., :inputs].astype(x.dtype)
 

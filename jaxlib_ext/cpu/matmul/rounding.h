@@ -24,7 +24,8 @@ constexpr int64_t RoundedWords(int64_t inputs, int64_t run_length) {
   return IntegerWords(inputs) + CeilDiv(inputs, run_length) * sizeof(RunSummary) / sizeof(float);
 }
 
-// `from` has any floating type. The integers lie between -127 and 127.
+// `from` has any floating type. The integers lie between -127 and 127, and the sum of the
+// first two in a word, or of the last two, between -128 and 128.
 void RoundRows(StoredRows from, int64_t run_length, Rows<float> to);
 
 }  // namespace jax_ext::JAX_EXT_ISA

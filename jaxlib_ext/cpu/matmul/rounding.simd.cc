@@ -7,7 +7,7 @@ namespace jax_ext::JAX_EXT_ISA {
 namespace {
 
 constexpr int kRuns = kLanes<float>;  // That are measured together, one in each lane.
-constexpr int32_t kInfinityBits = 0x7f800000, kLeastPeakBits = 0x04000000;
+constexpr int32_t kInfinityBits = 0x7f800000, kLeastHalfPeakBits = 0x08000000;
 constexpr int32_t kUpperHalf = -0x10000;
 // Adding this rounds to a whole number, and leaves that in the lowest bits.
 constexpr float kRounder = 0x1.8p23f;
@@ -21,6 +21,7 @@ struct Run {
 
 // The bits of a magnitude order as an integer does, with infinity and then NaN on top.
 constexpr auto LargerBits = [](Integers a, Integers b) { return a > b ? a : b; };
+JAX_EXT_INLINE Integers MagnitudeBits(Vector<float> x) { return BitCast<Integers>(x) & INT32_MAX; }
 
 // Calls use(offset, values) for each vector of a run, with zeros past its end.
 template <class Format, class Use>
@@ -38,18 +39,21 @@ JAX_EXT_INLINE void EachOfRun(Format format, const Run& run, const Use& use) {
 
 template <class Format>
 JAX_EXT_INLINE void RoundRuns(Format format, const Run* runs, int count) {
+  // These are halves of the peaks, as the sum of two values could overflow.
   Integers lanes[kRuns] = {};
   for (int i = 0; i < count; ++i) {
     Integers peaks = {};
     EachOfRun(format, runs[i], [&](int64_t, Vector<float> values) __attribute__((always_inline)) {
-      peaks = LargerBits(peaks, BitCast<Integers>(values) & INT32_MAX);
+      const Vector<float> halves = values * 0.5f, pairs = halves + SwapNeighbours<float>(halves);
+      peaks = LargerBits(peaks, LargerBits(MagnitudeBits(halves), MagnitudeBits(pairs)));
     });
     lanes[i] = peaks;
   }
   const Integers peaks = ReduceEach<int32_t>(lanes, LargerBits);
   const Integers is_finite = peaks < kInfinityBits;
-  const Integers bounded = is_finite ? LargerBits(peaks, Splat(kLeastPeakBits)) : Splat(INT32_MAX);
-  const Vector<float> quotients = 126 / BitCast<Vector<float>>(bounded & kUpperHalf);
+  const Integers bounded =
+      is_finite ? LargerBits(peaks, Splat(kLeastHalfPeakBits)) : Splat(INT32_MAX);
+  const Vector<float> quotients = 63 / BitCast<Vector<float>>(bounded & kUpperHalf);
   const auto factors =
       BitCast<Vector<float>>(is_finite & (BitCast<Bits<float>>(quotients) + 0x8000) & kUpperHalf);
 

@@ -15,7 +15,7 @@ using Floats = Simd<float, 16>;
 using Doubles = Simd<double, 8>;
 using Words = Simd<uint32_t, 16>;
 using Halves = Simd<uint16_t, 16>;
-using portable::Larger, portable::Smaller, portable::WidenBooleans, portable::WithSignOf;
+using portable::Larger, portable::Smaller, portable::WidenBooleans;
 
 JAX_EXT_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 JAX_EXT_INLINE Doubles MultiplyAdd(Doubles a, Doubles b, Doubles c) {

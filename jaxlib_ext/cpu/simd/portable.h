@@ -99,13 +99,6 @@ JAX_EXT_INLINE auto LowestBytes(Words words) {
   return __builtin_convertvector(words, Like<uint8_t, Words>);
 }
 
-// Negates the bytes whose `signs` are negative. Where one is 0, the result may be 0 too.
-template <class Bytes>
-JAX_EXT_INLINE Bytes WithSignOf(Bytes values, Bytes signs) {
-  const auto wrapping = BitCast<Like<uint8_t, Bytes>>(values);
-  return BitCast<Bytes>(signs < 0 ? -wrapping : wrapping);
-}
-
 // Each lane's sum of four products, of an unsigned byte and a signed one. The first two must add up
 // within 16 bits, and so must the last two.
 template <class Words, class Integers>

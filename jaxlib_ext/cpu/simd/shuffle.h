@@ -1,4 +1,4 @@
-// Operations across lanes, all built from one butterfly step.
+// Operations across lanes. Most are built from one butterfly step.
 #pragma once
 
 #include "jaxlib_ext/cpu/simd/vector.h"
@@ -17,6 +17,21 @@ JAX_EXT_INLINE V Alternate(V a, V b, std::integer_sequence<int, Lane...>) {
   return __builtin_shuffle(
       a, b, decltype(a < b){(Lane + Odd * Block + (Lane & Block ? kCount - Block : 0))...});
 #endif
+}
+
+template <class V, int... Lane>
+JAX_EXT_INLINE V SwapNeighbours(V a, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, a, (Lane ^ 1)...);
+#else
+  return __builtin_shuffle(a, decltype(a < a){(Lane ^ 1)...});
+#endif
+}
+
+// Each even lane changes places with the next.
+template <class T>
+JAX_EXT_INLINE Vector<T> SwapNeighbours(Vector<T> a) {
+  return SwapNeighbours(a, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 template <int Block, class T>

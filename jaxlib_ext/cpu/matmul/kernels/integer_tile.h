@@ -7,8 +7,8 @@
 // A microkernel supplies a struct `Op` with these members:
 //   kSizes             its tiles
 //   kWidth             the bits of a weight
-//   Weights Load(Bits<float> bytes)              readies a vector of unsigned weights
-//   Integers Add(Integers a, Weights, Integers)  adds each lane's four products to its sum
+//   Load(bytes)        readies a vector of unsigned weights
+//   Add(a, weights, sums)  adds each lane's four products to its sum
 //   kOffset            what Add has subtracted from every weight, to make it signed
 #pragma once
 
@@ -120,7 +120,7 @@ class IntegerTile {
     for (int step = 0; step < kStepsInLine; ++step) {
       // The second half reads the line again, as a large tile has no registers to keep it in.
       if (step > 0 && !kTotalsFit) asm("" : "+r"(line));
-      decltype(Op::Load(Bits<float>{})) weights[kVectors];
+      Bits<float> weights[kVectors];
       JAX_EXT_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         const Bits<float> words = LoadWords(tiles, line, vector);

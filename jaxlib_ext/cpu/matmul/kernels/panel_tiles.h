@@ -1,5 +1,5 @@
 // What the microkernels for prepared weights share. A group of columns is one panel. A tile reads
-// up to four side by side, because memory serves several streams faster than one.
+// up to four side by side, to have enough sums in flight.
 #pragma once
 
 #include "jaxlib_ext/cpu/matmul/kernels/outer_product.h"
