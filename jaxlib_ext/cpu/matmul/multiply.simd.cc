@@ -5,10 +5,14 @@ namespace {
 
 // With more rows than these, the speed of a tile counts for more than the passes over b.
 constexpr int64_t kManyRows = 32;
-// The usual steps of depth between a tile's requests to its prefetcher.
-constexpr int64_t kPrefetchPeriod = 8;
 // How far a tile that is alone in its block prefetches ahead of itself, in each of its streams.
 constexpr int64_t kLeadBytes = 1024, kLeadOfOneStream = 8192;
+
+// The steps of depth between a tile's requests to its prefetcher. Each one breaks into the inner
+// loop, so it should be worth some lines. `for_eight_steps` is the rate, in bytes.
+constexpr int64_t PeriodWorth(int64_t lines, int64_t for_eight_steps) {
+  return 8 * Min(4, PrefetchPeriod(for_eight_steps, lines * kCacheLine));
+}
 
 // Rows cut into tiles of nearly equal heights. A very short tile would run slowly.
 struct RowTiles {
@@ -122,14 +126,13 @@ class Driver {
   JAX_EXT_INLINE void PlanPrefetch(Tiles<T>& tiles, const Block& next) {
     tiles.prefetcher = prefetch_.prefetcher;
     tiles.prefetch_stride = group_ * b_.column_bytes;
-    tiles.prefetch_period = kPrefetchPeriod;
     switch (prefetch_.kind) {
       case Prefetch::Kind::kNothing:
+        tiles.prefetch_period = 8;
         tiles.prefetch_bytes = 0;
         break;
       case Prefetch::Kind::kInBackground:
-        // About two bytes for each cycle of arithmetic, which one core can get from memory.
-        tiles.prefetch_bytes = kPrefetchPeriod * tiles.height * tiles.width * sizeof(T) / 64;
+        KeepToArithmetic(tiles);
         break;
       case Prefetch::Kind::kAsFastAsRead:
         KeepPace(tiles, tiles.width * b_.column_bytes);
@@ -143,14 +146,24 @@ class Driver {
     }
   }
 
+  // About two bytes for each cycle of arithmetic, which one core can get from memory.
+  static JAX_EXT_INLINE void KeepToArithmetic(Tiles<T>& tiles) {
+    const int64_t sum_bytes = tiles.height * tiles.width * sizeof(T);
+    tiles.prefetch_period = PeriodWorth(3, 8 * sum_bytes / 64);
+    tiles.prefetch_bytes = tiles.prefetch_period * sum_bytes / 64;
+  }
+
   // Has the tiles, between them, ask for as much as one of them reads.
   JAX_EXT_INLINE void KeepPace(Tiles<T>& tiles, int64_t step_bytes) const {
     if (row_tiles_.count > 1) {
-      tiles.prefetch_bytes = CeilDiv(kPrefetchPeriod * step_bytes, row_tiles_.count);
+      const int64_t streams = b_.prepared ? tiles.width / kPreparedWidth : 1;
+      tiles.prefetch_period = PeriodWorth(8, 8 * streams * step_bytes / row_tiles_.count);
+      tiles.prefetch_bytes = CeilDiv(tiles.prefetch_period * step_bytes, row_tiles_.count);
       return;
     }
     // A tile that is alone waits for memory, which a few lines at a time keep evenly busy.
-    tiles.prefetch_period = Max(2, PrefetchPeriod(step_bytes, 4 * kCacheLine));
+    const int64_t lines = prefetch_.kind == Prefetch::Kind::kOneStream ? 16 : 4;
+    tiles.prefetch_period = Max(2, PrefetchPeriod(step_bytes, lines * kCacheLine));
     tiles.prefetch_bytes = tiles.prefetch_period * step_bytes;
   }
 

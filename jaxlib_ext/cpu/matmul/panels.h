@@ -14,6 +14,10 @@ constexpr int64_t DepthBlock(int64_t depth) {
   return depth <= kMaxDepth ? depth : CeilDiv(depth, CeilDiv(depth, kMaxDepth));
 }
 
+// The size of b, in cores' caches, beyond which products with several rows gain by prefetching it
+// again and again. Narrow vectors read so slowly that the processor keeps up from the shared cache.
+constexpr double kCachesToPrefetch = sizeof(Vector<float>) < kCacheLine ? 16 : 0.5;
+
 // The microkernel and the panels' width that suit products with about `rows` rows.
 template <class T>
 struct PanelFormat {
@@ -100,7 +104,8 @@ class Panels {
     // Hints cost more than they save if a tile must give several in each step.
     const int64_t step_bytes = b_.panel_width * sizeof(T);
     const bool few_hints = rows > 3 && step_bytes < 2 * kCacheLine * CeilDiv(rows, kTileRows);
-    const bool prefetches = few_hints && b_.columns.end * b_.column_bytes > CoreCacheBytes() / 2;
+    const bool prefetches =
+        few_hints && b_.columns.end * b_.column_bytes > kCachesToPrefetch * CoreCacheBytes();
     Multiply<T>(rows, a, b_, to, prefetches ? Prefetch::NextBlock() : Prefetch{});
   }
 

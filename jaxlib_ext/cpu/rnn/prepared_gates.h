@@ -44,7 +44,7 @@ class PreparedGates {
     const PreparedProduct product(AsStored(a, rows, matrix_.inputs), precision_, matrix_, scratch);
     PreparedColumns part;
     // From the shared cache, the processor keeps up with a few rows by itself.
-    if (caches > (rows > 4 ? 0.5 : 8)) part.prefetch = Prefetch::Kind::kNextBlock;
+    if (caches > (rows > 4 ? kCachesToPrefetch : 8)) part.prefetch = Prefetch::Kind::kNextBlock;
     // Each step starts with the weights that the last one left in the cache.
     part.descending = caches > 0.5 && step % 2 == 1;
     if (units_.begin == 0 && units_.end == gate_columns_) {
