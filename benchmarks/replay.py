@@ -36,6 +36,7 @@ class Run(NamedTuple):
   workers: int
   seconds: np.ndarray  # (phases, tasks)
   prerequisites: Sequence[tuple[int, int]]  # Of each task, if they run in order.
+  groups: int = 1  # Each has an equal share of the tasks, and phases of its own.
 
 
 class Schedule(NamedTuple):
@@ -63,8 +64,8 @@ def record_once(contender: Contender, threads: int) -> Schedule:
     finally:
       moved, recorded = _cpu.stop_recording()
   runs = [
-    Run(workers, np.reshape(times, (phases, -1)), prerequisites)
-    for workers, phases, times, prerequisites in recorded
+    Run(workers, np.reshape(times, (phases, -1)), prerequisites, groups)
+    for workers, phases, times, prerequisites, groups in recorded
   ]
   return Schedule(runs, seconds - sum(run.seconds.sum() for run in runs), moved)
 
@@ -101,7 +102,15 @@ def _in_order(free: list[float], run: Run) -> float:
   return max(ends)
 
 
+def _groups(run: Run) -> list[Run]:
+  workers = max(run.workers // run.groups, 1)
+  return [Run(workers, seconds, ()) for seconds in np.split(run.seconds, run.groups, 1)]
+
+
 def _run(run: Run) -> float:
+  if run.groups > 1:  # A leader for each runs it as one task.
+    seconds = np.array([list(map(_run, _groups(run)))])
+    return _run(Run(min(run.workers, run.groups), seconds, ()))
   if run.workers == 1:
     return float(run.seconds.sum())
   free = [(run.workers - 1) * ASKING, *(ASKING * each + WAKING for each in range(1, run.workers))]
@@ -124,6 +133,9 @@ def bound(schedule: Schedule) -> float:
   """The seconds with a thread for every task: the longest chain of steps, and what is serial."""
   phased = (run for run in schedule.runs if not run.prerequisites)
   ordered = (run for run in schedule.runs if run.prerequisites)
-  longest = sum(run.seconds.max(1).sum() + BARRIER * len(run.seconds) for run in phased)
+  longest = sum(
+    max(group.seconds.max(1).sum() for group in _groups(run)) + BARRIER * len(run.seconds)
+    for run in phased
+  )
   longest += sum(_in_order([0.0] * run.seconds.size, run) for run in ordered)
   return schedule.serial_seconds + longest

@@ -27,7 +27,7 @@ int64_t Spin(int64_t rounds) {
   return kernel(Type::kFloat32)(rounds);
 }
 
-// The bytes, and for each run its workers, phases, seconds and prerequisites.
+// The bytes, and for each run its workers, phases, seconds, prerequisites and groups.
 py::tuple EndRecording() {
   const Recording recording = StopRecording();
   py::list runs;
@@ -35,7 +35,7 @@ py::tuple EndRecording() {
     py::list prerequisites;
     for (const auto& [tasks] : run.prerequisites)
       prerequisites.append(py::make_tuple(tasks[0], tasks[1]));
-    runs.append(py::make_tuple(run.workers, run.phases, run.seconds, prerequisites));
+    runs.append(py::make_tuple(run.workers, run.phases, run.seconds, prerequisites, run.groups));
   }
   return py::make_tuple(recording.bytes, runs);
 }

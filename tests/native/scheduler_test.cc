@@ -42,6 +42,24 @@ const Test scheduler("scheduler", [](Random& random) {
   }
 });
 
+const Test groups_of_tasks("groups_of_tasks", [](Random& random) {
+  const Pool pool(random.Of({0, 1, 3, 8}));
+  const int workers = random.Of({1, 2, 3, 64});
+  const int64_t groups = random.Between(0, 5), phases = random.Between(0, 9),
+                tasks = random.Of({0, 1, 2, 7});
+  std::vector<int> runs(phases * groups * tasks), busy(workers);
+  Team(workers, pool)
+      .RunInGroups(workers, groups, phases, tasks, [&](int worker, int64_t phase, int64_t task) {
+        Expect(worker < workers && ++busy[worker] == 1, "two tasks share a worker");
+        for (int64_t other = 0; phase > 0 && other < tasks; ++other) {
+          Expect(runs[((phase - 1) * groups + task / tasks) * tasks + other] == 1,
+                 "a group's phase started before its last one ended");
+        }
+        ++runs[phase * groups * tasks + task], --busy[worker];
+      });
+  Expect(runs == std::vector<int>(runs.size(), 1), "a task did not run exactly once");
+});
+
 const Test ordered_tasks("ordered_tasks", [](Random& random) {
   const Pool pool(random.Of({0, 1, 3, 8}));
   const int workers = random.Of({1, 2, 3, 64});

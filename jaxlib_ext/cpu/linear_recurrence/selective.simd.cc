@@ -203,24 +203,28 @@ class Strip {
 
 template <class T>
 void SelectiveScan(const SelectiveScanProblem& p, const Team& team) {
-  constexpr int64_t kChannels = Strip<T>::kChannels;
-  const int64_t strips = CeilDiv(p.channels, kChannels);
-  const auto channels = [&](int64_t strip) {
-    return Range{strip * kChannels, Min(p.channels, (strip + 1) * kChannels)};
-  };
-  const int64_t each = p.backward ? p.tasks_per_example : strips;
-  const double work = (p.backward ? 60.0 : 16.0) * p.batch.size * (p.steps + 2.0) * (p.width + 2) *
+  // Tasks may end in half a strip, so that their shares are more even.
+  constexpr int64_t kChannels = Strip<T>::kChannels, kGrain = kChannels / 2;
+  const int64_t examples = p.batch.size, grains = CeilDiv(p.channels, kGrain);
+  const double work = (p.backward ? 60.0 : 16.0) * examples * (p.steps + 2.0) * (p.width + 2) *
                       Padded<T>(p.channels);
-  const int workers = team.WorkersFor(work, p.batch.size * each);
+  const int workers = team.WorkersFor(work, examples * (p.backward ? p.tasks_per_example : grains));
+  const int64_t whole_rounds = RoundUp(examples * CeilDiv(p.channels, kChannels), workers);
+  const int64_t each =
+      p.backward ? p.tasks_per_example : Min(grains, whole_rounds / Max(examples, 1));
   const Workspaces<Strip<T>, SelectiveScanProblem> workspaces(workers, p);
-  team.Run(workers, 1, p.batch.size * each, [&](int worker, int64_t, int64_t index) {
+  team.Run(workers, 1, examples * each, [&](int worker, int64_t, int64_t index) {
     const int64_t example = index / each, task = index % each;
     Strip<T> strip = workspaces[worker];
-    if (!p.backward) return strip.Forward(example, channels(task));
-    const Range own = Share(strips, each, task);
-    for (int64_t i = own.begin; i < own.end; ++i) {
-      strip.Backward(example, task, i == own.begin ? Update::kOverwrite : Update::kAdd,
-                     channels(i));
+    const Range own = Share(p.channels, each, task, kGrain);
+    for (int64_t first = own.begin; first < own.end; first += kChannels) {
+      const Range channels{first, Min(own.end, first + kChannels)};
+      if (p.backward) {
+        strip.Backward(example, task, first == own.begin ? Update::kOverwrite : Update::kAdd,
+                       channels);
+      } else {
+        strip.Forward(example, channels);
+      }
     }
   });
 }

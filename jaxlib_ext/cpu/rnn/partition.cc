@@ -62,14 +62,31 @@ Partition::~Partition() = default;
 
 void Partition::Run(int64_t layers, int64_t turns,
                     Callback<int, int64_t, const Task&, int64_t> work) const {
-  const int64_t phases = parts > 1 ? turns : 2;
-  const auto run = [&](int worker, int64_t phase, int64_t index) {
-    const int64_t first = phase % phases, end = first + 1 == phases ? turns : first + 1;
-    const int64_t layer = phase / phases / rounds_, round = phase / phases % rounds_;
+  const int64_t groups = tasks / rounds_ / parts;
+  const auto run = [&](int worker, int64_t pass, int64_t index, Range own_turns) {
+    const int64_t layer = pass / rounds_, round = pass % rounds_;
     const Task& task = tasks_[(index / parts * rounds_ + round) * parts + index % parts];
-    for (int64_t turn = first; turn < end; ++turn) work(worker, layer, task, turn);
+    for (int64_t turn = own_turns.begin; turn < own_turns.end; ++turn)
+      work(worker, layer, task, turn);
   };
-  team_.Run(workers, layers * rounds_ * phases, tasks / rounds_, run);
+  if (parts == 1 || groups == 1) {
+    const int64_t phases = parts > 1 ? turns : 2;
+    return team_.Run(workers, layers * rounds_ * phases, groups * parts,
+                     [&](int worker, int64_t phase, int64_t index) {
+                       const int64_t first = phase % phases;
+                       run(worker, phase / phases, index,
+                           {first, first + 1 == phases ? turns : first + 1});
+                     });
+  }
+  // At one step, the directions and slices may have very different numbers of rows still running.
+  for (int64_t pass = 0; pass < layers * rounds_; ++pass) {
+    team_.Run(workers, 1, groups * parts,
+              [&](int worker, int64_t, int64_t index) { run(worker, pass, index, {0, 1}); });
+    team_.RunInGroups(workers, groups, turns - 1, parts,
+                      [&](int worker, int64_t phase, int64_t index) {
+                        run(worker, pass, index, {phase + 1, phase + 2});
+                      });
+  }
 }
 
 }  // namespace jax_ext

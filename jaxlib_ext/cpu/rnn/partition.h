@@ -2,7 +2,7 @@
 //
 // Directions and slices of the batch are independent, so they are used first. If that leaves
 // threads idle, or would make each read more weights than its cache holds, the units are split into
-// parts too, and all tasks then advance in step. No choice here changes a result's bits.
+// parts too, which then advance in step. No choice here changes a result's bits.
 #pragma once
 
 #include "jaxlib_ext/cpu/rnn/sequences.h"

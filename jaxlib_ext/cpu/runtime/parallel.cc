@@ -235,6 +235,18 @@ void Team::Run(int workers, int64_t phases, int64_t tasks,
   Serve(std::make_shared<PhasedQueue>(workers, phases, tasks, task), workers, schedule_);
 }
 
+void Team::RunInGroups(int workers, int64_t groups, int64_t phases, int64_t tasks,
+                       Callback<int, int64_t, int64_t> task) const {
+  if (IsToBeRecorded()) return Record({workers, phases, {}, {}, groups}, groups * tasks, task);
+  const int leaders = Min(workers, groups);
+  Run(leaders, 1, groups, [&](int leader, int64_t, int64_t group) {
+    const Range own = Share(workers, leaders, leader);
+    Run(own.size(), phases, tasks, [&](int worker, int64_t phase, int64_t index) {
+      task(own.begin + worker, phase, group * tasks + index);
+    });
+  });
+}
+
 void Team::RunInOrder(int workers, int64_t tasks, const Prerequisites* prerequisites,
                       Callback<int, int64_t> task) const {
   workers = Min(workers, tasks);

@@ -50,6 +50,11 @@ class Team {
   // `workers` first, which keeps their data in its cache from phase to phase, and then steals.
   void Run(int workers, int64_t phases, int64_t tasks, Callback<int, int64_t, int64_t> task) const;
 
+  // The same for several groups of `tasks` tasks, none of which waits for another. The workers are
+  // shared out among them. A group's indices start at its number times `tasks`.
+  void RunInGroups(int workers, int64_t groups, int64_t phases, int64_t tasks,
+                   Callback<int, int64_t, int64_t> task) const;
+
   // Calls task(worker, index) for each index below `tasks`, once its prerequisites have finished.
   // Tasks start in order, so here too nobody waits for one that has not started. This suits tasks
   // of unequal lengths, which would leave threads idle at the end of each phase.

@@ -15,6 +15,7 @@ struct RecordedRun {
   int64_t phases;
   std::vector<double> seconds;               // For each phase's tasks in turn.
   std::vector<Prerequisites> prerequisites;  // Of each task, for Team::RunInOrder.
+  int64_t groups = 1;                        // For Team::RunInGroups.
 };
 
 struct Recording {

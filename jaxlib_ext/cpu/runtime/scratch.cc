@@ -117,14 +117,25 @@ void PrepareResult(void* memory, int64_t bytes) {
 
 void MapPages(void* memory, int64_t bytes, const Team& team) {
   if (bytes < 2 * kLargePage) return;
+  // The ends lie outside whole large pages. Small pages are slow to map, so each end is cut up.
+  constexpr int64_t kEndTasks = 8;
+  const int64_t head = -reinterpret_cast<uintptr_t>(memory) % kLargePage;
+  const int64_t tail = (bytes - head) % kLargePage, tasks = 2 * kEndTasks + bytes / kLargePage;
+  const auto part_of = [=](int64_t task) {
+    if (task < kEndTasks) return Share(head, kEndTasks, task, kSmallPage);
+    if (task < 2 * kEndTasks) {
+      const Range own = Share(tail, kEndTasks, task - kEndTasks, kSmallPage);
+      return Range{bytes - tail + own.begin, bytes - tail + own.end};
+    }
+    const int64_t first = head + (task - 2 * kEndTasks) * kLargePage;
+    return Range{first, Min(first + kLargePage, bytes - tail)};
+  };
   // Clearing a byte takes about as long as four multiply-adds. Two threads seldom wait.
-  const int64_t before = reinterpret_cast<uintptr_t>(memory) % kLargePage;
-  const int64_t tasks = CeilDiv(before + bytes, kLargePage);
   const int workers = team.WorkersFor(4.0 * bytes, tasks);
   if (workers <= 2) return;
   team.Run(workers, 1, tasks, [=](int, int64_t, int64_t task) {
-    const int64_t end = Min(bytes, (task + 1) * kLargePage - before);
-    for (int64_t at = Max(0, task * kLargePage - before); at < end; at += kSmallPage) {
+    const Range part = part_of(task);
+    for (int64_t at = part.begin; at < part.end; at += kSmallPage) {
       static_cast<volatile unsigned char*>(memory)[at] = 0xff;  // As poison is.
     }
   });
