@@ -99,12 +99,27 @@ def if_needed(needed: jax.Array, compute: Callable[[], Tree], otherwise: Tree) -
   return jax.lax.while_loop(lambda state: state[0], once, (needed, otherwise))[1]
 
 
+def careful_unless(accurate: jax.Array, quick: Tree, careful: Callable[[], Tree]) -> Tree:
+  """`quick` where it is accurate. `careful` runs only if some of it is not."""
+
+  def chosen() -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, accurate), quick, careful())
+
+  return if_needed(~accurate.all(), chosen, quick)
+
+
+def on_cpu(branching: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+  """On an accelerator, waiting for a test's result costs more than the work that it saves."""
+  either = functools.partial(jax.lax.platform_dependent, cpu=branching, default=otherwise)
+  return traced_beside(otherwise)(either)()
+
+
 def at_least(x: jax.Array, bound: float) -> jax.Array:
   """Cheaper than `maximum`, and keeps NaN too."""
   return jnp.where(x < bound, bound, x)
 
 
-def at_most(x: jax.Array, bound: float) -> jax.Array:
+def at_most(x: jax.Array, bound: jax.Array | float) -> jax.Array:
   return jnp.where(x > bound, bound, x)
 
 

@@ -2,17 +2,34 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Literal, overload
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext._src import checks
-from jax_ext._src.nn.calculus import with_derivatives, with_plain_formulas, with_unit_slope
+from jax_ext._src.arrays import add_all
+from jax_ext._src.nn.calculus import (
+  Tangent,
+  at_most,
+  careful_unless,
+  on_cpu,
+  with_derivatives,
+  with_plain_formulas,
+  with_unit_slope,
+)
 from jax_ext._src.nn.promotion import number, widen
-from jax_ext._src.nn.slices import Axes, Slices, has_columns, nonzero_divisor
+from jax_ext._src.nn.slices import (
+  Axes,
+  Slices,
+  has_columns,
+  nonzero_divisor,
+  sums_by_product,
+  total_of,
+)
 
 Axis = int | Sequence[int] | None
 
@@ -151,7 +168,11 @@ def _log_softmax(x: jax.Array, axes: Axes, where: jax.Array | None) -> jax.Array
   (x,), narrow = widen(x)
   slices = Slices.of(_hide(x, where), axes)
   peak = slices.max(-_largest(x))
-  log = jnp.log(_terms(slices.map(_bounded), _bounded(peak)).divisor())
+  terms = _terms(slices.map(_bounded), _bounded(peak))
+  if sums_by_product(terms.parts[0], terms.axes):
+    log = jnp.log(nonzero_divisor(total_of(terms.whole(), axes)))
+  else:
+    log = jnp.log(terms.divisor())
   return narrow(_hide(slices.map(lambda part: _below(part, peak) - log).whole(), where))
 
 
@@ -176,24 +197,81 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
   return _log_softmax(x, *reduction_arguments(axis, where, x))
 
 
-def _weighted_terms(
-  a: jax.Array, b: jax.Array, axes: Axes, where: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-  """b exp(a - offset), and an offset that keeps their sum in range."""
-  limits = jnp.finfo(a.dtype)
-  a, b = jnp.broadcast_arrays(_hide(a, where), b if where is None else jnp.where(where, b, 0))
-  live = b != 0
-  peak = Slices.of(_hide(a, live), axes).max(float(limits.min))
+def _sum(slices: Slices) -> jax.Array:
+  return total_of(add_all(slices.parts), slices.axes)
+
+
+class _ScaledSum(NamedTuple):
+  total: jax.Array  # Of the terms, each multiplied by the scale.
+  scale: jax.Array  # 1, or a power of two that keeps a sum of huge weights in range.
+
+
+def _scaled_sum(
+  b: jax.Array, axes: Axes, quick_terms: Slices, terms: Callable[[], Slices]
+) -> _ScaledSum:
+  """Of terms of at most 1, weighted by `b`. The quick ones may be NaN where the others are not."""
+  huge = 2.0 ** (jnp.finfo(b.dtype).maxexp // 2)
+  quick = _sum(quick_terms.map(jnp.multiply, Slices.of(b, axes)))
+  ones = jnp.ones_like(quick.real)
+
+  def careful() -> _ScaledSum:
+    scale = jnp.where((jnp.abs(b) > huge).any(axes, keepdims=True), 1 / huge, ones)
+    return _ScaledSum(terms().map(jnp.multiply, Slices.of(b * _like(scale, b), axes)).sum(), scale)
+
+  is_accurate = jnp.abs(quick) <= huge
+  return on_cpu(lambda: careful_unless(is_accurate, _ScaledSum(quick, ones), careful), careful)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _sum_of_products(terms: jax.Array, b: jax.Array, axes: Axes) -> _ScaledSum:
+  return _scaled_sum(b, axes, Slices.of(terms, axes), lambda: Slices.of(terms, axes))
+
+
+@functools.partial(_sum_of_products.defjvp, symbolic_zeros=True)
+def _sum_of_products_jvp(
+  axes: Axes, primals: tuple[jax.Array, jax.Array], tangents: tuple[Tangent, Tangent]
+) -> tuple[_ScaledSum, _ScaledSum]:
+  result = _sum_of_products(*primals, axes)
+  scale = _like(jax.lax.stop_gradient(result.scale), primals[0])
+  changes = [
+    tangent * (other * scale)
+    for tangent, other in zip(tangents, primals[::-1], strict=True)
+    if not isinstance(tangent, SymbolicZero)
+  ]
+  return result, _ScaledSum(_sum(Slices.of(add_all(changes), axes)), jnp.zeros_like(result.scale))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _weighted_sum(a: jax.Array, b: jax.Array, peak: jax.Array, axes: Axes) -> _ScaledSum:
+  """Of `b * exp(a - peak)`. The peak is that of the terms whose weight is not 0."""
+
+  def terms() -> Slices:
+    return _terms(Slices.of(_hide(a, b != 0), axes).map(_bounded), _bounded(peak))
+
+  return _scaled_sum(b, axes, _terms(Slices.of(_hide(a, b != 0), axes), peak), terms)
+
+
+@functools.partial(_weighted_sum.defjvp, symbolic_zeros=True)
+def _weighted_sum_jvp(
+  axes: Axes, primals: tuple[jax.Array, ...], tangents: tuple[Tangent, ...]
+) -> tuple[_ScaledSum, _ScaledSum]:
+  """The value and its derivative share one array of exponentials."""
+  a, b, peak = primals
   # A term of weight 0 adds nothing, but its exponential is still its weight's gradient.
-  exponent = _below(_hide(a, live | jnp.isfinite(a)), peak)
-  if not jnp.iscomplexobj(a):
-    above = jnp.minimum(jnp.where(jnp.isfinite(a), a, 0) - peak, math.log(limits.max) - 1)
-    counted = jnp.isfinite(a) & live.any(axes, keepdims=True)
-    exponent = jnp.where(live, exponent, _hide(above, counted))
-  shrink = 2.0 ** -(limits.maxexp // 2)
-  huge = (jnp.abs(b) > 1 / shrink).any(axes, keepdims=True)
-  offset = jnp.where(huge, peak - math.log(shrink), peak)
-  return jnp.where(huge, b * shrink, b) * jnp.exp(exponent), offset
+  terms = jnp.exp(_capped_below(_hide(a, (b != 0) | jnp.isfinite(a)), peak))
+  d_a, d_b, _ = tangents
+  d_terms = d_a if isinstance(d_a, SymbolicZero) else jnp.where(terms != 0, d_a, 0) * terms
+  return _sum_of_products_jvp(axes, (terms, b), (d_terms, d_b))
+
+
+@with_unit_slope
+def _capped_below(x: jax.Array, peak: jax.Array) -> jax.Array:
+  """As `_below`, for an x that may exceed the peak. Its exponential stays finite."""
+  if jnp.iscomplexobj(x):
+    return x - _like(peak, x)
+  # Far above the least peak there is, a sum of exponentials must not overflow.
+  cap = jnp.where(peak == -_largest(x), 0, jnp.full_like(peak, math.log(_largest(x)) - 1))
+  return at_most(jnp.where(x == peak, 0, x - peak), cap)
 
 
 @with_derivatives(lambda x: 1 / jnp.where(x == 0, jnp.inf, x))
@@ -228,8 +306,11 @@ def _logsumexp(
     offset = slices.max(-_largest(a))
     total = _terms(slices.map(_bounded), _bounded(offset)).sum()
   else:
-    terms, offset = _weighted_terms(a, b, axes, where)
-    total = Slices.of(terms, axes).sum()
+    a, b = jnp.broadcast_arrays(a, b if where is None else jnp.where(where, b, 0))
+    a = _hide(a, where)
+    peak = Slices.of(_hide(a, b != 0), axes).max(-_largest(a))
+    total, scale = _weighted_sum(a, b, peak, axes)
+    offset = peak - jnp.log(scale)
   size = jnp.abs(total) if return_sign else total
   divisor = count(a.shape, axes, where, size.dtype) if mean else 1.0
   result = _log_of_share(size, divisor) if b is None and jnp.isrealobj(a) else _log(size / divisor)

@@ -32,9 +32,14 @@ def is_short(x: jax.Array, axes: Axes, most: int) -> bool:
   return isinstance(size := x.shape[axes[0]], int) and 0 < size <= most
 
 
-def total(x: jax.Array, axes: Axes) -> jax.Array:
-  """A sum that stands alone. A product with ones has no cost for each row."""
-  if _on_cpu() and axes == (x.ndim - 1,) and is_short(x, axes, _LONGEST_PRODUCT):
+def sums_by_product(x: jax.Array, axes: Axes) -> bool:
+  """A product with ones has no cost for each row, which pays if the rows are short."""
+  return _on_cpu() and axes == (x.ndim - 1,) and is_short(x, axes, _LONGEST_PRODUCT)
+
+
+def total_of(x: jax.Array, axes: Axes) -> jax.Array:
+  """A sum that need not be part of a pipeline."""
+  if sums_by_product(x, axes):
     return jax.lax.dot(
       x,
       jnp.ones((x.shape[-1], 1), x.dtype),

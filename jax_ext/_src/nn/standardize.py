@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_ext._src import checks
 from jax_ext._src.nn import slices
-from jax_ext._src.nn.calculus import if_needed, traced_beside
+from jax_ext._src.nn.calculus import careful_unless, on_cpu
 from jax_ext._src.nn.promotion import constant_if, number, widen
 from jax_ext._src.nn.reductions import Axis, count, reduction_arguments
 from jax_ext._src.nn.slices import Axes
@@ -100,7 +100,7 @@ def _zero_hidden_nonfinite(array: jax.Array, where: jax.Array | None) -> jax.Arr
 
 
 def _average(array: jax.Array, axes: Axes, where: jax.Array | None) -> jax.Array:
-  total = slices.total(_counted(array, where), axes)
+  total = slices.total_of(_counted(array, where), axes)
   return total / count(array.shape, axes, where, total.dtype)
 
 
@@ -141,18 +141,9 @@ def _moments(x: jax.Array, axes: Axes, where: jax.Array | None, centre: bool) ->
       # The rounding of a mean this small is small beside the deviations too.
       accurate = (jnp.square(mean) <= 4 * variance) & (variance < jnp.inf)
     quick = _Moments(jnp.ones_like(mean), pivot, mean, variance)
+    return careful_unless(accurate, quick, careful)
 
-    def chosen() -> _Moments:
-      return jax.tree.map(functools.partial(jnp.where, accurate), quick, careful())
-
-    return if_needed(~accurate.all(), chosen, quick)
-
-  @traced_beside(careful)
-  def fastest() -> _Moments:
-    # On an accelerator, waiting for the test's result costs more than the work that it saves.
-    return jax.lax.platform_dependent(cpu=careful_where_needed, default=careful)
-
-  return fastest()
+  return on_cpu(careful_where_needed, careful)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

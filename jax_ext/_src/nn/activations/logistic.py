@@ -42,13 +42,15 @@ def _with_sign_of(x: jax.Array, size: jax.Array) -> jax.Array:
 
 
 def _sigmoid_curvature(x: jax.Array) -> jax.Array:
-  return _with_sign_of(x, decay_less_one(jnp.abs(x), -1)) * _share(_e(x)) * _sigmoid_slope(x)
+  share = jnp.where(x >= 0, sigmoid(x), 1 - sigmoid(x))
+  return _with_sign_of(x, decay_less_one(jnp.abs(x), -1)) * share * _sigmoid_slope(x)
 
 
 @with_derivatives(_sigmoid_curvature)
 def _sigmoid_slope(x: jax.Array) -> jax.Array:
-  e = _e(x)
-  return e * _share(e) * _share(e)
+  # It reads the value. If both read `_e(x)`, forward mode would store that in a third pass.
+  value, e = sigmoid(x), decay(at_least(x, 0), -1)
+  return value * jnp.where(x >= 0, e * value, 1 - value)
 
 
 @on_complex(jax.lax.logistic)
@@ -56,7 +58,7 @@ def _sigmoid_slope(x: jax.Array) -> jax.Array:
 @traced_beside(jax.lax.logistic)
 def sigmoid(x: jax.Array) -> jax.Array:
   e = _e(x)
-  return jnp.where(x >= 0, 1, e) * _share(e)
+  return jnp.where(x >= 0, 1, e) / (1 + e)
 
 
 def _tanh_share(x: jax.Array) -> jax.Array:
