@@ -153,7 +153,7 @@ class AttentionTest(TestCase):
   def test_what_would_not_gain_stays(self):
     small, large = (jax.ShapeDtypeStruct((n, 16), np.float32) for n in (32, 512))
     with jax_ext.default_implementation(None):
-      self.assertEqual(reasons(causal, *[small] * 3), ["it is too small to gain"])
+      self.assertRegex(*reasons(causal, *[small] * 3), "not clearly faster.*the call")
       self.assertEqual(reasons(causal, *[large] * 3), [None])
       self.assertIn("plain JAX", reasons(causal, *[large] * 3, platform="cuda:9.0")[0])
       batch = jax.ShapeDtypeStruct((64, 32, 16), np.float32)

@@ -221,7 +221,7 @@ class StepTest(harness.TestCase):
       rnn.GRU(3, 5, reverse=True).step(zeros(150), zeros(2, 3))
 
 
-def mapped(function, weights, count=8):
+def mapped(function, weights, count=200):
   """Over `count` sets of weights, or else over as many batches."""
   spread = lambda tree: jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), tree)  # noqa: E731
   if weights:
@@ -243,17 +243,17 @@ _USES = {
 @absltest.skipUnless(harness.DEVICE == "cpu", "the rule is that of the CPU's kernels")
 class DefaultChoiceTest(harness.TestCase):
   @parameterized.parameters(
-    (rnn.LSTM(64, 128), 1, "dict", "value", "a single step"),
+    (rnn.LSTM(64, 128), 1, "dict", "value", "largest cost is a pass over the weights"),
     (rnn.LSTM(64, 128), 1, "flat", "value", None),
     (rnn.LSTM(64, 128), 1, "bfloat16", "value", None),
-    (rnn.LSTM(64, 128), 1, "flat", "gradient", "a single step"),
-    (rnn.LSTM(4, 8), 1, "flat", "value", "a single step"),
+    (rnn.LSTM(64, 128), 1, "flat", "gradient", "a pass over the weights"),
+    (rnn.LSTM(4, 8), 1, "flat", "value", "setting up"),
     (rnn.LSTM(64, 128), 2, "dict", "gradient", None),
-    (rnn.LSTM(1, 1), 50, "dict", "gradient", "so few units"),
+    (rnn.LSTM(1, 1), 500, "dict", "gradient", "each step and row"),
     (rnn.LSTM(1000, 1), 50, "dict", "value", None),
-    (rnn.GRU(4, 8), 5, "dict", "models", "too little work"),
-    (rnn.GRU(4, 8), 5, "flat", "models' gradients", "too little work"),
-    (rnn.GRU(4, 8), 5, "dict", "each batch's gradient", "too little work"),
+    (rnn.GRU(4, 8), 5, "dict", "models", "setting up each set of weights"),
+    (rnn.GRU(4, 8), 5, "flat", "models' gradients", "setting up each set of weights"),
+    (rnn.GRU(4, 8), 5, "dict", "each batch's gradient", "setting up each set of weights"),
     (rnn.GRU(4, 8), 5, "dict", "batches", None),
     (rnn.GRU(4, 8), 5, "dict", "batches' gradient", None),
     (rnn.GRU(4, 8), 50, "dict", "models' gradients", None),

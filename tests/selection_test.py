@@ -133,9 +133,9 @@ class SurpriseTest(harness.TestCase):
     self.assertEqual(jax_ext.explain(attend, x).calls[-1].backend, "blockwise")
 
   @parameterized.parameters(
-    ((1, 1, 1, 2), 600, "narrow queries"),
-    ((2000, 1, 1, 4), 1, "one key"),
-    ((1, 4, 100, 4), 4, "tiny heads"),
+    ((1, 1, 1, 2), 60_000, "narrow queries"),
+    ((2000, 1, 1, 4), 1, "a softmax for each query"),
+    ((1, 8, 100, 4), 8, "setting up each head"),
   )
   def test_where_plain_attention_is_faster_the_kernel_must_be_named(self, shape, keys, reason):
     query, key = np.ones(shape, np.float32), np.ones((shape[0], keys, *shape[2:]), np.float32)
@@ -148,7 +148,7 @@ class SurpriseTest(harness.TestCase):
     )
 
   def test_mapped_examples_count_towards_that(self):
-    x = jax.ShapeDtypeStruct((20, 4, 100, 4), jnp.float32)
+    x = jax.ShapeDtypeStruct((20, 8, 100, 4), jnp.float32)
     report = jax_ext.explain(jax.vmap(nn.dot_product_attention), x, x, x, platform="cpu")
     self.assertEqual(report.calls[0].backend, "cpu")
 

@@ -38,7 +38,10 @@ ATTENTION = _recurrence("linear_attention", cpu.Attention)
 SELECTIVE = _recurrence("selective_scan", cpu.Selective)
 DIAGONAL = _recurrence("linear_scan", cpu.Diagonal)
 CONVOLUTION = Operation(
-  "causal_conv", convolution.convolve, (cpu.Cpu("causal_conv"),), package="linear_recurrence"
+  "causal_conv",
+  convolution.convolve,
+  (cpu.Convolution("causal_conv"),),
+  package="linear_recurrence",
 )
 
 

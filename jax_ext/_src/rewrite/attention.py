@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jax_ext._src import checks, compat, jaxprs, settings
 from jax_ext._src.fused import primitives
 from jax_ext._src.fused.call import Call as FusedCall
+from jax_ext._src.fused.cost import Estimate, Work
 from jax_ext._src.fused.operation import REFERENCE, Enclosing
 from jax_ext._src.fused.selection import Refused
 from jax_ext._src.jaxprs import FlatEquation
@@ -34,12 +35,18 @@ def _check_has_a_kernel(jaxpr: jaxprs.Jaxpr) -> None:
     raise NearMiss(f"ours would run in plain JAX too: {declined[next(own).name]}")
 
 
-def _is_too_small(call: Call, enclosing: Enclosing) -> bool:
-  """Whether the kernel's call and the copies of its operands would cost more than it saves."""
-  fewest_pairs = 2**16 if call.may_hide_a_row else 2**14
-  if not checks.is_symbolic(call.pairs) and call.pairs * enclosing.examples < fewest_pairs:
-    return True
-  return call.size_of(call.keys) < max(32, call.size_of(call.width) // 2)
+def _why_no_gain(call: Call, enclosing: Enclosing) -> str | None:
+  """Weighs what a rewrite adds to the kernel's work against the logits that it does not store."""
+  pairs, width = call.pairs * enclosing.examples, call.size_of(call.width)
+  if checks.is_symbolic(pairs * width):
+    return None
+  rows = pairs // max(call.size_of(call.keys), 1)
+  kernel = {
+    "the call": Work(handoffs=3, calls=1),
+    "the check for hidden rows": Work(handoffs=12 if call.may_hide_a_row else 0),
+    "copying its operands": rows * Work(vectors=20, bytes=3 * 4 * width),
+  }
+  return Estimate(kernel, Work(vectors=1.5 * pairs)).why_plain_is_better()
 
 
 def replacement(
@@ -52,8 +59,8 @@ def replacement(
     if not track.equations.issuperset(readers[equation.results[0]]):
       raise NearMiss("its logits or weights are also used elsewhere, or returned")
   call, arrays = attention_options.call_for(track, last.results[0].type)
-  if _is_too_small(call, enclosing) and not at_any_size and not settings.asks_for("cpu"):
-    raise NearMiss("it is too small to gain")
+  if not at_any_size and not settings.asks_for("cpu") and (why := _why_no_gain(call, enclosing)):
+    raise NearMiss(why)
   operands = [array.variable for array in arrays]
   try:
     traced = fused_attention.trace(call, enclosing, *(operand.type for operand in operands))

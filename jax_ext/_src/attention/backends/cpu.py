@@ -2,53 +2,52 @@
 
 import math
 import os
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._src import checks
 from jax_ext._src.arrays import ceil_div
 from jax_ext._src.attention import softmax
 from jax_ext._src.attention.problem import Problem, batch_shape
+from jax_ext._src.fused.cost import LANES, Estimate, Work
 from jax_ext._src.fused.cpu import CpuBackend
-from jax_ext._src.fused.operation import Arrays, OnlyWhenNamed, Refusal, Request, Shapes, sum_to
+from jax_ext._src.fused.operation import Arrays, Request, Shapes, sum_to
 
-# Where the kernels and plain JAX break even in benchmarks/suites/cliffs/attention.py.
-_LANES, _MANY_ROWS, _MANY_KEYS, _MANY_HEADS, _FEW_PAIRS = 8, 1024, 512, 64, 256
+_FEW_ROWS = 4  # For a key head. With no more, the kernels stream the keys, and set up less.
 _CHUNK = 64  # The queries in a term of the relative bias's gradient.
 # With these operands, the kernels may read only a few of the keys.
 _SKIPPING = {"key_lengths", "key_starts", "query_offsets", "page_table"}
-
-
-def _why_plain_is_faster(request: Request[Problem]) -> str | None:
-  operands = request.example
-  *batch, queries, heads, width = operands["query"].shape
-  keys, key_heads = request.problem.key_count(operands), operands["key"].shape[-2]
-  examples = request.examples * math.prod(batch)
-  if checks.is_symbolic(examples * queries * heads * width * keys * key_heads):
-    return None
-  if keys == 1 and examples * queries * heads >= _MANY_ROWS:
-    return "one key needs no softmax"
-  tiny = width <= _LANES and queries * keys <= _FEW_PAIRS
-  if tiny and key_heads >= _MANY_HEADS and examples < _LANES:
-    return "each of its many tiny heads would be set up alone"
-  reads_all = not _SKIPPING & operands.keys() and request.problem.right_window is None
-  least = _LANES if request.gradients else _LANES // 2
-  if reads_all and keys >= _MANY_KEYS and queries * heads * width < least * key_heads:
-    return "so few and so narrow queries would leave most of each vector idle"
-  return None
 
 
 class Cpu(CpuBackend[Problem]):
   targets = "jax_ext_attention_forward_v1", "jax_ext_attention_backward_v1"
   residuals = staticmethod(softmax.residuals)
 
-  def refusals(self, request: Request[Problem]) -> Iterator[Refusal]:
-    if reason := _why_plain_is_faster(request):
-      yield OnlyWhenNamed(reason)
-    yield from super().refusals(request)
+  def estimate(self, request: Request[Problem]) -> Estimate:
+    """It leaves out the products, in which the kernels are never behind."""
+    operands = request.example
+    *batch, queries, heads, width = operands["query"].shape
+    keys, key_heads = request.problem.key_count(operands), operands["key"].shape[-2]
+    examples = request.examples * math.prod(batch)
+    rows, groups = examples * queries * heads, examples * key_heads
+    # Small heads of many examples share vectors, and so their set-up.
+    setups = groups if examples < LANES // 2 else groups / LANES
+    setup = Work(tasks=3 if queries * heads <= _FEW_ROWS * key_heads else 15)
+    reads_all = not _SKIPPING & operands.keys() and request.problem.right_window is None
+    each_key = Work(vectors=8 if request.gradients else 5) if reads_all else Work()
+    arrays = Work(bytes=2 * 4 * width * (rows + groups * keys))
+    kernel = {
+      "the call": Work(calls=1),
+      "setting up each head": setups * setup,
+      "a softmax for each query": rows * Work(vectors=20),
+      "a whole vector for each key, with few and narrow queries": setups * keys * each_key,
+      "reading the arrays": arrays,
+    }
+    plain = Work(handoffs=4, vectors=1.5 * rows * keys) + arrays
+    if keys > 1:  # Otherwise XLA drops the softmax and the transposes.
+      plain += groups * Work(tasks=6) + rows * Work(vectors=25) + 3 * arrays
+    return Estimate(kernel, plain)
 
   def scratch_bytes(self, problem: Problem, operands: Shapes, backward: bool) -> int:
     # The kernels size their blocks to a second-level cache, whatever the problem.

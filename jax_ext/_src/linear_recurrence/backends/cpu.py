@@ -10,10 +10,10 @@ import numpy as np
 
 from jax_ext._src import checks
 from jax_ext._src.arrays import ceil_div
+from jax_ext._src.fused.cost import LANES, Estimate, Work
 from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import (
   Arrays,
-  OnlyWhenNamed,
   Refusal,
   Request,
   Shapes,
@@ -28,10 +28,13 @@ _CHUNK, _STRIP = 16, 64  # The kernels' steps between checkpoints, and their col
 # The backward pass is cut into about this many tasks. That sets the order of its sums, so it does
 # not follow the threads.
 _ENOUGH_TASKS = 16
-# Where the kernel and plain JAX break even.
-_NARROW, _MANY_SEQUENCES, _FEW_ELEMENTS = 4, 32, 2**14
 
 ProblemT = TypeVar("ProblemT", bound=Problem)
+
+
+def _loop(request: Request) -> Work:
+  """A single step has none, so XLA fuses it with what is around it."""
+  return Work(handoffs=request.problem.steps(request.example) > 1)
 
 
 class Cpu(CpuBackend[ProblemT]):
@@ -44,6 +47,13 @@ class Cpu(CpuBackend[ProblemT]):
     if (dtype := request.problem.dtype).kind != "c":
       yield from self.type_refusals("the output", dtype)
     yield from super().refusals(request)
+
+  def estimate(self, request: Request) -> Estimate:
+    """For a matrix of states. Plain JAX makes several passes over it, and the kernel one."""
+    problem, operands = request.problem, request.example
+    flops = request.examples * problem.flops(operands, backward=False)
+    kernel = {"the call": Work(calls=1, tasks=15), "arithmetic": Work(vectors=flops / 32)}
+    return Estimate(kernel, _loop(request) + Work(vectors=0.8 * flops))
 
   def scratch_bytes(self, problem: Problem, operands: Shapes, backward: bool) -> int:
     shape = problem.state_shape(operands)
@@ -96,21 +106,37 @@ class Attention(Cpu[problems.Attention]):
 class Selective(Cpu[problems.Selective]):
   partial_gradients = "d_b", "d_c"
 
+  def estimate(self, request: Request) -> Estimate:
+    kernel, plain = super().estimate(request)
+    elements = request.examples * math.prod(request.problem.state_shape(request.example))
+    return Estimate({**kernel, "transposing the state": Work(vectors=3.2 * elements)}, plain)
+
   def tasks(self, arrays: Arrays, wanted: int) -> int:
     channels = arrays["x"].shape[-1]
     return 1 if checks.is_symbolic(channels) else min(wanted, ceil_div(channels, _STRIP))
 
 
+class Convolution(Cpu[problems.Convolution]):
+  def estimate(self, request: Request) -> Estimate:
+    """The sums cost the same. Beyond one step, plain JAX first joins the state to the input."""
+    x = request.example["x"]
+    joining = Work(handoffs=1, bytes=request.examples * x.size * request.problem.wide.itemsize)
+    return Estimate({"the call": Work(calls=1, tasks=3)}, joining if x.shape[1] > 1 else Work())
+
+
 class Diagonal(Cpu[problems.Diagonal]):
-  def refusals(self, request: Request) -> Iterator[Refusal]:
+  def estimate(self, request: Request) -> Estimate:
     batch, steps, channels = request.example["b"].shape
-    if not checks.is_symbolic(elements := request.examples * batch * steps * channels):
-      if steps == 1:
-        yield OnlyWhenNamed("a single step has no loop to fuse")
-      narrow = channels <= _NARROW and request.examples * batch >= _MANY_SEQUENCES
-      if narrow and elements <= _FEW_ELEMENTS:
-        yield OnlyWhenNamed("so few channels would leave most of each vector idle")
-    yield from super().refusals(request)
+    rows = request.examples * batch
+    whole_vectors = rows * steps * Work(vectors=2.6 * ceil_div(channels, LANES))
+    kernel = {
+      "the call": Work(calls=1),
+      "setting up each sequence": Work(tasks=rows),
+      "a whole vector for few channels": whole_vectors,
+    }
+    # XLA's loop copies each step's slices in and out.
+    plain = whole_vectors if steps == 1 else Work(vectors=2 * rows * steps * channels)
+    return Estimate(kernel, _loop(request) + plain)
 
   def attributes(self, problem: problems.Diagonal) -> dict[str, object]:
     return {"reverse": problem.reverse}

@@ -1,19 +1,16 @@
 """The recurrent layers on the CPU plugin's kernels."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_ext._src import checks
 from jax_ext._src.dense import storage
+from jax_ext._src.fused.cost import Estimate
 from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import (
   Arrays,
-  OnlyWhenNamed,
   Refusal,
   Request,
   Shapes,
@@ -22,49 +19,9 @@ from jax_ext._src.fused.operation import (
 )
 from jax_ext._src.fused.precision import rounds_to_bfloat16
 from jax_ext._src.nn.promotion import compute_type
-from jax_ext._src.recurrent.backends import flat_weights
+from jax_ext._src.recurrent.backends import cpu_cost, flat_weights
 from jax_ext._src.recurrent.problem import Problem, mapped_axes, mapped_shape
 from jax_ext._src.recurrent.stack_weights import Form, is_weights
-
-# Where the kernels and plain JAX break even in benchmarks/suites/cliffs/recurrent.py.
-_NARROW_GATES, _NARROW_INPUTS = 12, 128
-_LEAST_WORK = 2**14  # Multiply-adds that repay the set-up for one set of weights.
-# In products of the weights with one row: what it costs to read them, and to transpose them.
-_COST_OF_READING, _COST_OF_TRANSPOSING = 8, 200
-
-
-def _sets_of_weights(request: Request) -> int:
-  """How many the kernels set up for. An outer `vmap` will map the weights' gradient."""
-  own = {name: x for name, x in request.operands.items() if is_weights(name)}
-  gradients = [x for name, x in request.gradients.items() if primal_name(name) in own]
-  mapped = (x.shape[: len(request.mapped)] for x in (*own.values(), *gradients))
-  outer = request.examples // max(math.prod(request.mapped), 1) if gradients else 1
-  return math.prod(jnp.broadcast_shapes(*mapped)) * outer
-
-
-def _why_plain_is_faster(request: Request) -> str | None:
-  problem, layout = request.problem, request.problem.layout
-  batch, steps, inputs = request.example["x"].shape
-  if checks.is_symbolic(tokens := request.examples * batch * steps) or not tokens:
-    return None
-  form, sets = Form.of(request.operands), _sets_of_weights(request)
-  little_work = tokens * layout.size < sets * _LEAST_WORK
-  # Plain JAX would copy such weights, which the kernels read in place.
-  copied = form is Form.FLAT or any(
-    x.dtype.itemsize == 2 for name, x in request.operands.items() if is_weights(name)
-  )
-  unpacks = form is Form.PREPARED and not request.gradients
-  plain_step = request.gradients or little_work or problem.transposed_weights or not copied
-  if steps == 1 and plain_step and not unpacks:
-    return "a single step has no loop to fuse"
-  if layout.gates * layout.hidden_size <= _NARROW_GATES and inputs <= _NARROW_INPUTS:
-    return "so few units would leave most of each vector idle"
-  if sets > 1 and little_work:
-    return "each mapped set of weights has too little work to repay its set-up"
-  products = (tokens // sets + steps * _COST_OF_READING) * (3 if request.gradients else 1)
-  if problem.transposed_weights and layout.size >= _LEAST_WORK and products < _COST_OF_TRANSPOSING:
-    return "so few steps would not repay a copy of the framework's weights"
-  return None
 
 
 def _mapped_alike(arrays: Iterable[jax.Array | jax.ShapeDtypeStruct], axes: int) -> bool:
@@ -92,9 +49,10 @@ class Cpu(CpuBackend):
   def refusals(self, request: Request) -> Iterator[Refusal]:
     if request.problem.run_length and not _reads_prepared(request):
       yield Refusal("it rounds activations only for prepared weights that it can read in place")
-    if reason := _why_plain_is_faster(request):
-      yield OnlyWhenNamed(reason)
     yield from super().refusals(request)
+
+  def estimate(self, request: Request) -> Estimate:
+    return cpu_cost.estimate(request)
 
   def residuals(self, problem: Problem, operands: Shapes) -> Shapes:
     """A row for each token, as jaxlib_ext/cpu/rnn/problem.h lays it out."""

@@ -1,8 +1,4 @@
-"""Estimates how long a compiled cell and its scan would take, and chooses how to run a program.
-
-The times are in nanoseconds, and were fitted to named and random cells on an AMD Zen 5. Only their
-ratio matters.
-"""
+"""Counts the work of a compiled cell and of its scan, and chooses how to run a program."""
 
 import collections
 import math
@@ -10,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_ext._src import checks
+from jax_ext._src.fused.cost import LANES, Estimate, Work
 from jax_ext._src.recurrent.compiler.program import REDUCTIONS, Instruction, Program
 from jax_ext._src.recurrent.compiler.schedule import Stage
 
-_LANES = 16
 _LARGE_DOT = 8192  # From here on, XLA multiplies an example's own matrices at full speed.
 _SERIES = {"exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sqrt", "rsqrt"}
 _C_LIBRARY = {"sin", "cos", "pow", "atan2", "rem"}
@@ -32,7 +28,7 @@ def _vectors(instruction: Instruction) -> tuple[int, int]:
     axis = 2
   if any(access.strides[axis] not in (0, 1) for access in instruction.accesses):
     return outer * middle * inner, 1
-  return outer * middle, -(-inner // _LANES)
+  return outer * middle, -(-inner // LANES)
 
 
 def puts_rows_in_lanes(program: Program, batch: int) -> bool:
@@ -43,7 +39,7 @@ def puts_rows_in_lanes(program: Program, batch: int) -> bool:
   by_rows = sum(runs * (vectors + 1) for runs, vectors in map(_vectors, instructions))
   copied = sum(x.sizes[2] for x in instructions if x.is_transfer)
   elements = sum(math.prod(x.sizes) for x in instructions)
-  return copied + 2 * elements / min(_typical(batch), _LANES) < by_rows
+  return copied + 2 * elements / min(_typical(batch), LANES) < by_rows
 
 
 def hoists_all(program: Program, batch: int) -> bool:
@@ -52,39 +48,45 @@ def hoists_all(program: Program, batch: int) -> bool:
   return is_small and not puts_rows_in_lanes(program, batch)
 
 
-class _Cost(NamedTuple):
-  loop: float
-  scan: float
+class _Unit(NamedTuple):
+  """What one unit of a cell's work takes in the loop and in the scan."""
+
+  part: str  # Of the loop's time, as `explain` names it.
+  loop: Work
+  scan: Work
 
 
-# The time for one unit of each kind of work.
-_COSTS = {
+_CALL, _WEIGHTS, _STEPS = "the call", "a pass over the weights", "the fixed work of each step"
+_PRODUCTS, _ROWS = "matrix products", "the work on each row"
+_NONE = Work()
+# These were fitted to named and random cells.
+_UNITS = {
   # Once for a pass: its call, packing a weight, and writing a weight's gradient.
-  "call": _Cost(29_000, 22_000),
-  "weight": _Cost(0.6, 0.3),
-  "gradient": _Cost(0.8, 0.5),
+  "call": _Unit(_CALL, Work(handoffs=4, calls=1, tasks=83), Work(handoffs=4, tasks=20)),
+  "weight": _Unit(_WEIGHTS, Work(bytes=20), Work(bytes=10)),
+  "gradient": _Unit(_WEIGHTS, Work(bytes=27), Work(bytes=17)),
   # At each step. A scan reads every weight again, and adds to every gradient.
-  "instruction": _Cost(4.5, 0),
-  "reduction": _Cost(55, 100),
-  "product": _Cost(105, 0),
-  "matrix": _Cost(0, 800),
-  "weight_at_step": _Cost(0.005, 0.02),
-  "gradient_at_step": _Cost(0.02, 0.16),
+  "instruction": _Unit(_STEPS, Work(vectors=4.5), _NONE),
+  "reduction": _Unit(_STEPS, Work(tasks=0.55), Work(tasks=1)),
+  "product": _Unit(_STEPS, Work(tasks=1.05), _NONE),
+  "matrix": _Unit(_STEPS, _NONE, Work(tasks=8)),
+  "weight_at_step": _Unit(_PRODUCTS, Work(bytes=0.17), Work(bytes=0.67)),
+  "gradient_at_step": _Unit(_PRODUCTS, Work(bytes=0.67), Work(bytes=5.3)),
   # For each example at each step. The loop works on runs of whole vectors.
-  "multiply_add": _Cost(0.007, 0.012),
-  "padding": _Cost(0.026, 0),
-  "run": _Cost(1.4, 0),
-  "vector": _Cost(1, 0),
-  "element": _Cost(0, 0.25),
-  "large_dot": _Cost(0, 0.03),
-  "transposed": _Cost(1, 0),
-  "reduced": _Cost(0, 0.35),
-  "series": _Cost(0.33, 0.8),
-  "library": _Cost(0, 3),
-  "library_lane": _Cost(3, 0),
-  "moved": _Cost(0.29, 0.5),
-  "taped": _Cost(0.15, 0),
-  "taped_narrow": _Cost(1, 0),
+  "multiply_add": _Unit(_PRODUCTS, Work(multiply_adds=1), Work(multiply_adds=1.7)),
+  "padding": _Unit(_PRODUCTS, Work(multiply_adds=3.7), _NONE),
+  "run": _Unit(_ROWS, Work(vectors=1.4), _NONE),
+  "vector": _Unit(_ROWS, Work(vectors=1), _NONE),
+  "element": _Unit(_ROWS, _NONE, Work(vectors=0.25)),
+  "large_dot": _Unit(_ROWS, _NONE, Work(multiply_adds=4.3)),
+  "transposed": _Unit(_ROWS, Work(vectors=1), _NONE),
+  "reduced": _Unit(_ROWS, _NONE, Work(vectors=0.35)),
+  "series": _Unit(_ROWS, Work(vectors=0.33), Work(vectors=0.8)),
+  "library": _Unit(_ROWS, _NONE, Work(vectors=3)),
+  "library_lane": _Unit(_ROWS, Work(vectors=3), _NONE),
+  "moved": _Unit(_ROWS, Work(bytes=9.7), Work(bytes=16.7)),
+  "taped": _Unit(_ROWS, Work(bytes=5), _NONE),
+  "taped_narrow": _Unit(_ROWS, Work(vectors=1), _NONE),
 }
 # The estimates are rough, and a wrong choice of the scan leaves a user no worse off than before.
 _LEAST_GAIN = 1.25
@@ -107,7 +109,7 @@ def _work(program: Program, batch: int, steps: int) -> collections.Counter[str]:
       repeats, depth, width = instruction.sizes
       once["weight"] += depth * width
       each_step.update(product=1, weight_at_step=depth * width)
-      each_row.update(multiply_add=elements, padding=repeats * depth * (-width % _LANES))
+      each_row.update(multiply_add=elements, padding=repeats * depth * (-width % LANES))
       continue
     runs, vectors = _vectors(instruction)
     each_step.update(instruction=1, reduction=op in REDUCTIONS)
@@ -116,10 +118,10 @@ def _work(program: Program, batch: int, steps: int) -> collections.Counter[str]:
     elif instruction.is_transfer:
       each_row["run"] += elements
     else:
-      each_step["vector"] += elements * -(-batch // _LANES)
+      each_step["vector"] += elements * -(-batch // LANES)
     if op in _C_LIBRARY:
       each_row.update(
-        library=elements, library_lane=elements if in_lanes else runs * vectors * _LANES
+        library=elements, library_lane=elements if in_lanes else runs * vectors * LANES
       )
     elif instruction.is_transfer:
       each_row["moved"] += elements
@@ -136,7 +138,7 @@ def _work(program: Program, batch: int, steps: int) -> collections.Counter[str]:
   for slab in program.slabs:
     size = len(slab.a) * len(slab.b)
     columns = len(slab.a) + len(slab.b)
-    each_row["taped" if columns > 4 * _LANES else "taped_narrow"] += columns
+    each_row["taped" if columns > 4 * LANES else "taped_narrow"] += columns
     once["gradient"] += size
     each_step["gradient_at_step"] += size
     each_row["multiply_add"] += size
@@ -147,14 +149,15 @@ def _work(program: Program, batch: int, steps: int) -> collections.Counter[str]:
 
 def why_scan_is_faster(programs: Sequence[Program], batch: int, steps: int) -> str | None:
   """For a forward pass, or for both passes."""
-  loop = scan = 0.0
+  batch, steps = _typical(batch), _typical(steps)
+  loop: dict[str, Work] = collections.defaultdict(Work)
+  scan = Work()
   for program in programs:
-    for kind, amount in _work(program, _typical(batch), _typical(steps)).items():
-      loop += amount * _COSTS[kind].loop
-      scan += amount * _COSTS[kind].scan
-  in_step = (math.prod(x.sizes) for x in programs[0].instructions if x.stage == Stage.STEP)
-  if scan >= _LEAST_GAIN * loop and _typical(batch) * sum(in_step) > _TINY_STEP:
-    return None
-  return (
-    f"for this cell, a batch of {batch} and {steps} steps, it is not clearly faster than a scan"
-  )
+    for kind, amount in _work(program, batch, steps).items():
+      unit = _UNITS[kind]
+      loop[unit.part] += amount * unit.loop
+      scan += amount * unit.scan
+  in_step = sum(math.prod(x.sizes) for x in programs[0].instructions if x.stage == Stage.STEP)
+  if batch * in_step <= _TINY_STEP:
+    scan = _UNITS["call"].scan
+  return Estimate(loop, scan).why_plain_is_better(_LEAST_GAIN)
