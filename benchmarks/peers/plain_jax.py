@@ -22,20 +22,41 @@ def attention(workload: Attention) -> list[Contender]:
   return [workload.ours(jax)]
 
 
+def _next_states(states: States, inputs: Array, hidden: Array) -> States:
+  """From the two products. Their width tells the cell: an LSTM, a GRU or Elman's."""
+  gates = hidden.shape[-1] // states[0].shape[-1]
+  if gates == 4:
+    i, f, g, o = jnp.split(inputs + hidden, 4, -1)
+    c = jax.nn.sigmoid(f) * states[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c
+  if gates == 3:
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(inputs, 3, -1), jnp.split(hidden, 3, -1)
+    n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+    return (n + jax.nn.sigmoid(x_z + h_z) * (states[0] - n),)
+  return (jnp.tanh(inputs + hidden),)
+
+
+def layer_step(weights: dict[str, np.ndarray], x: np.ndarray, state: PyTree) -> list[Contender]:
+  """One layer's `step`, with the matrices stored by outputs, and by inputs."""
+
+  def step(product: Callable[..., Array], w: dict[str, Array], x: Array, state: PyTree) -> PyTree:
+    states = tuple(each[0] for each in jax.tree.leaves(state))
+    inputs = product(x, w["weight_ih_l0"]) + w["bias_ih_l0"]
+    new = _next_states(states, inputs, product(states[0], w["weight_hh_l0"]) + w["bias_hh_l0"])
+    return new[0], [each[None] for each in new]
+
+  by_inputs = {name: np.ascontiguousarray(array.T) for name, array in weights.items()}
+  return [
+    jitted(functools.partial(step, product), own, x, state)
+    for product, own in ((jnp.inner, weights), (jnp.matmul, by_inputs))
+  ]
+
+
 def _recurrent_step(
   w_hh: Array, b_hh: Array, states: States, now: tuple[Array, Array | None]
 ) -> tuple[States, Array]:
-  """An LSTM's if there are two states, and otherwise a GRU's."""
   inputs, valid = now
-  hidden = states[0] @ w_hh + b_hh
-  if len(states) == 2:
-    i, f, g, o = jnp.split(inputs + hidden, 4, -1)
-    c = jax.nn.sigmoid(f) * states[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
-    new = jax.nn.sigmoid(o) * jnp.tanh(c), c
-  else:
-    (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(inputs, 3, -1), jnp.split(hidden, 3, -1)
-    n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
-    new = (n + jax.nn.sigmoid(x_z + h_z) * (states[0] - n),)
+  new = _next_states(states, inputs, states[0] @ w_hh + b_hh)
   if valid is None:
     return new, new[0]
   kept = jax.tree.map(functools.partial(jnp.where, valid), new, states)
@@ -82,34 +103,57 @@ def _scanned(
   return y.swapaxes(0, 1), state
 
 
-def _scan_attention(query: Array, key: Array, value: Array, *gates: Array) -> tuple[Array, Array]:
-  def step(
-    state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array | None = None
-  ) -> tuple[Array, Array]:
-    state *= jnp.exp(log_decay)[..., None, None]
-    if beta is not None:
-      v = beta[..., None] * (v - jnp.einsum("bhkv,bhk->bhv", state, k))
-    state += k[..., None] * v[..., None, :]
-    return state, jnp.einsum("bhkv,bhk->bhv", state, q * q.shape[-1] ** -0.5)
+def _attention_step(
+  state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array | None = None
+) -> tuple[Array, Array]:
+  state *= jnp.exp(log_decay)[..., None, None]
+  if beta is not None:
+    v = beta[..., None] * (v - jnp.einsum("bhkv,bhk->bhv", state, k))
+  state += k[..., None] * v[..., None, :]
+  return state, jnp.einsum("bhkv,bhk->bhv", state, q * q.shape[-1] ** -0.5)
 
+
+def _selective_step(
+  a: Array, state: Array, x: Array, delta: Array, b: Array, c: Array
+) -> tuple[Array, Array]:
+  state = jnp.exp(delta[..., None] * a) * state + (delta * x)[..., None] * b[:, None]
+  return state, jnp.einsum("bdn,bn->bd", state, c)
+
+
+def _diagonal_step(state: Array, a: Array, b: Array) -> tuple[Array, Array]:
+  state = a * state + b
+  return state, state
+
+
+def linear_step(kind: str, state: Array, *arrays: Array) -> tuple[Array, Array]:
+  """A `LinearRecurrence` of that kind on sequences of one step, with no loop."""
+  step: Callable[..., tuple[Array, Array]] = _attention_step
+  if kind == "diagonal":
+    step = _diagonal_step
+  elif kind == "selective":
+    step, arrays = functools.partial(_selective_step, arrays[2]), arrays[:2] + arrays[3:]
+  state, y = step(state, *(array[:, 0] for array in arrays))
+  return y[:, None], state
+
+
+def convolution_step(state: Array, x: Array, weights: Array) -> tuple[Array, Array]:
+  window = jnp.concatenate([state, x], 1)
+  terms = (window[:, tap, None] * weights[None, tap, None] for tap in range(len(weights)))
+  return functools.reduce(jnp.add, terms), window[:, 1:]
+
+
+def _scan_attention(query: Array, key: Array, value: Array, *gates: Array) -> tuple[Array, Array]:
   state = jnp.zeros((len(key), *key.shape[2:], value.shape[-1]))
-  return _scanned(step, state, query, key, value, *gates)
+  return _scanned(_attention_step, state, query, key, value, *gates)
 
 
 def _scan_selective(x: Array, delta: Array, a: Array, b: Array, c: Array) -> tuple[Array, Array]:
-  def step(state: Array, x: Array, delta: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    state = jnp.exp(delta[..., None] * a) * state + (delta * x)[..., None] * b[:, None]
-    return state, jnp.einsum("bdn,bn->bd", state, c)
-
-  return _scanned(step, jnp.zeros((len(x), *a.shape)), x, delta, b, c)
+  state = jnp.zeros((len(x), *a.shape))
+  return _scanned(functools.partial(_selective_step, a), state, x, delta, b, c)
 
 
 def _scan_diagonal(a: Array, b: Array) -> tuple[Array, Array]:
-  def step(state: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    state = a * state + b
-    return state, state
-
-  return _scanned(step, jnp.zeros_like(b[:, 0]), a, b)
+  return _scanned(_diagonal_step, jnp.zeros_like(b[:, 0]), a, b)
 
 
 def _associative_diagonal(a: Array, b: Array) -> tuple[Array, Array]:

@@ -68,22 +68,32 @@ def _loop_line(cell: str, training: bool, settings: Settings) -> list[str]:
 
 
 def _patch_line(
-  name: str, stock: linen.Module, adapted: linen.Module, x: np.ndarray, settings: Settings
+  name: str,
+  stock: linen.Module,
+  adapted: linen.Module,
+  x: np.ndarray,
+  settings: Settings,
+  training: bool = True,
 ) -> list[str]:
   variables = jax.jit(stock.init)(jax.random.key(0), x)
 
   def contender(layer: linen.Module) -> Contender:
-    gradient = jax.grad(lambda *arrays: (layer.apply(*arrays) ** 2).sum(), (0, 1))  # type: ignore[operator]
-    compiled, arguments = (
-      jax.jit(gradient).lower(variables, x).compile(),
-      jax.device_put((variables, x)),
+    def gradients(*arrays: PyTree) -> PyTree:
+      output, pullback = jax.vjp(layer.apply, *arrays)
+      return pullback(output)[::-1]
+
+    compiled = (
+      jax.jit(gradients if training else functools.partial(layer.apply))
+      .lower(variables, x)
+      .compile()
     )
-    return Contender(lambda: jax.block_until_ready(compiled(*arguments))[1])
+    arguments = jax.device_put((variables, x))
+    return Contender(lambda: jax.block_until_ready(compiled(*arguments))).first_result()
 
   with jax_ext.patch():
     patched = contender(stock)
   return _line(
-    f"patched {name}, {stage(True)}", [contender(stock), patched, contender(adapted)], settings
+    f"patched {name}, {stage(training)}", [contender(stock), patched, contender(adapted)], settings
   )
 
 
@@ -92,6 +102,11 @@ def _patch_lines(settings: Settings) -> Iterator[list[str]]:
   for kind in settings.pick((linen.OptimizedLSTMCell, linen.GRUCell), ()):
     layers = linen.RNN(kind(256)), jax_ext.flax.LinenRNN(kind(256))
     yield _patch_line(f"Linen {kind.__name__}", *layers, normal((32, 128, 256)), settings)
+  # With so few steps, copies of the weights cost as much as the products.
+  for kind in settings.pick((linen.OptimizedLSTMCell, linen.LSTMCell), ()):
+    layers = linen.RNN(kind(1024)), jax_ext.flax.LinenRNN(kind(1024))
+    name, x = f"Linen {kind.__name__} of 1,024 units, 128 × 2", normal((128, 2, 1024))
+    yield from (_patch_line(name, *layers, x, settings, training) for training in (False, True))
   stock = linen.MultiHeadAttention(4)
   adapted = dataclasses.replace(stock, attention_fn=jax_ext.flax.attention_fn)
   x = normal(settings.pick((2, 1024, 256), (1, 8, 8)))

@@ -5,8 +5,10 @@ all of its floating arrays. The cost is our time over that of the fastest plain 
 """
 
 import functools
+import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -19,31 +21,49 @@ from benchmarks.suites.cliffs.case import MODES, Case
 
 FAMILIES = {"activation": activations, "attention": attention, "recurrent": recurrent}
 _LIMIT = 1.25
-_SECONDS_FOR_A_ROUND = 0.06
+_CLEARLY_UNDER = 1.1  # After a first look, only higher costs are timed at length.
+_SECONDS_FOR_A_LOOK, _SECONDS_FOR_A_ROUND = 0.02, 0.06
 
 
-def _cost(case: Case, mode: str, settings: Settings) -> float:
+def _cost(ways: Sequence[timing.Contender], settings: Settings) -> float:
+  def measured(calls: int, seconds: float) -> float:
+    ours, *others = map(statistics.median, timing.alternate(ways, calls, seconds))
+    return ours / min(others)
+
+  if settings.tiny:
+    return measured(1, 0)
+  if (cost := measured(4, _SECONDS_FOR_A_LOOK)) <= _CLEARLY_UNDER:
+    return cost
+  return measured(2 * settings.rounds, settings.rounds * _SECONDS_FOR_A_ROUND)
+
+
+def _costs(case: Case, modes: Sequence[str], settings: Settings) -> dict[str, float]:
   directions = jax.tree.map(lambda x: np.cos(3 * np.asarray(x)), case.arrays)
-  ways = {
-    f"{case.name}, {mode}, way {index}": timing.jitted(
-      functools.partial(MODES[mode], function), case.arrays, directions
-    )
-    for index, function in enumerate((case.ours, *case.plain))
-  }
-  timing.check_agreement(ways, 2e-3)
-  seconds = settings.pick(settings.rounds * _SECONDS_FOR_A_ROUND, 0)
-  times = timing.alternate(list(ways.values()), settings.rounds, seconds)
-  ours, *others = map(statistics.median, times)
-  return ours / min(others)
+  point = jax.device_put((case.arrays, directions))
+
+  def checked_ways(mode: str) -> list[timing.Contender]:
+    ways = {
+      f"{case.name}, {mode}, way {index}": timing.jitted(
+        functools.partial(MODES[mode], function), *point
+      )
+      for index, function in enumerate((case.ours, *case.plain))
+    }
+    timing.check_agreement(ways, 2e-3)
+    return list(ways.values())
+
+  # Compiling takes most of the time, so the modes compile side by side, before any is timed.
+  with ThreadPoolExecutor(os.cpu_count()) as pool:
+    ready = list(pool.map(checked_ways, modes))
+  return {mode: _cost(ways, settings) for mode, ways in zip(modes, ready, strict=True)}
 
 
 def tables(settings: Settings) -> Iterator[str]:
   for name, family in FAMILIES.items():
     lines, costs = [], []
     for index, case in enumerate(progress(family.cases(settings), name)):
-      # Compiling is most of a tiny run, so its cases take the modes in turn.
+      # A tiny run's cases take the modes in turn.
       modes = settings.pick(case.modes, [case.modes[index % len(case.modes)]])
-      own = {mode: _cost(case, mode, settings) for mode in modes}
+      own = _costs(case, modes, settings)
       lines.append([case.name, *(f"{own[mode]:.2f}×" if mode in own else "" for mode in MODES)])
       costs += own.values()
       if not settings.tiny:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -22,6 +23,14 @@ SLICES = (
 )
 
 
+def _along(shape: tuple[int, int], axis: int) -> str:
+  return f"along {shape[axis]:,} of {shape[0]:,} × {shape[1]:,}"
+
+
+def _weighted(module: ModuleType, axis: int, a: jax.Array, b: jax.Array) -> jax.Array:
+  return module.logsumexp(a, axis, b)
+
+
 def cases(settings: Settings) -> Iterator[Case]:
   random = np.random.default_rng(0)
   for name in settings.pick((*DEFINITIONS, "glu"), ("log1mexp",)):
@@ -34,8 +43,12 @@ def cases(settings: Settings) -> Iterator[Case]:
       stable = {"algorithm": "stable"} if name == "standardize" and shape[axis] == 2 else {}
       ours, theirs = (getattr(module, name) for module in (jax_ext.nn, jax.nn))
       yield Case(
-        f"{name} along {shape[axis]:,} of {shape[0]:,} × {shape[1]:,}",
+        f"{name} {_along(shape, axis)}",
         functools.partial(ours, axis=axis),
         [functools.partial(theirs, axis=axis, **stable)],
         (2 * random.standard_normal(shape, np.float32),),
       )
+  for shape, axis in settings.pick(SLICES, (((5, 10), -1),)):
+    arrays = 2 * random.standard_normal(shape, np.float32), random.random(shape, np.float32) + 0.1
+    ours, theirs = (functools.partial(_weighted, module, axis) for module in (jax_ext.nn, jax.nn))
+    yield Case(f"weighted logsumexp {_along(shape, axis)}", ours, [theirs], arrays)

@@ -37,6 +37,7 @@ FAR_ENDS = (
   Shape("Elman", 100_000, 2, 2, 2),
   Shape("LSTM", 1, 5000, 1, 1),
   Shape("LSTM", 16, 64, 64, 128),
+  Shape("LSTM", 1, 50, 32, 64),
   Shape("GRU", 1, 2, 512, 512),
   Shape("GRU", 64, 20, 1000, 2),
   Shape("LSTM", 1, 10, 4, 8, 4000),
@@ -49,6 +50,8 @@ ONE_STEP = (
   Shape("LSTM", 16, 1, 64, 256),
   Shape("GRU", 100_000, 1, 4, 4),
   Shape("GRU", 1, 1, 16, 32, 2000),
+  Shape("LSTM", 1, 1, 32, 64, 256),
+  Shape("LSTM", 8, 1, 64, 128, 16),
 )
 ROLLOUTS = (
   Shape("GRU", 1, 200, 4, 8),
