@@ -89,7 +89,7 @@ FAULTS = (
   ),
   (
     "a stale prediction",
-    "linear_recurrence/attention.simd.cc",
+    "linear_recurrence/attention_tokens.simd.cc",
     "(i == 0 || may_forget)",
     "may_forget",
   ),

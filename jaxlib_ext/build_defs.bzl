@@ -34,18 +34,12 @@ GPU_LIBRARIES = {
     "rocm": ["libMIOpen.so", "libamdhip64.so"],
 }
 
-def _build_of(source):
-    """The instruction set that a file's name starts with, if any."""
-    first_word = source.split("/")[-1].split("_")[0]
-    return first_word if first_word in INSTRUCTION_SETS else None
-
 def simd_library(name, srcs, hdrs = [], deps = [], visibility = None):
     """A C++ library that is compiled once for each instruction set of the target's architecture.
 
     Args:
       name: of the library that holds all the builds.
-      srcs: its *.simd.cc files and private headers. One that is named after an instruction set,
-        such as avx512_bf16.simd.cc, is in that build alone.
+      srcs: its *.simd.cc files and private headers.
       hdrs: the headers that other libraries may include.
       deps: the dependencies of each build.
       visibility: of the library.
@@ -56,7 +50,7 @@ def simd_library(name, srcs, hdrs = [], deps = [], visibility = None):
         constraints = ["@platforms//cpu:" + description["cpu"]] if description["cpu"] else []
         cc_library(
             name = name + "_" + isa,
-            srcs = [source for source in srcs if _build_of(source) in (None, isa)],
+            srcs = srcs,
             # Unless loops are aligned, a microkernel's speed moves by 15% with where it is linked.
             copts = COPTS + description["copts"] + ["-DJAX_EXT_ISA=" + isa, "-falign-loops=64"],
             linkstatic = True,
