@@ -16,7 +16,7 @@ from tests.support import harness
 
 SIZES = 4, 3, 1, False  # Inputs, units, layers, and whether there are two directions.
 # These compute nothing on a device.
-ON_THE_HOST = r"^(get_|from_|to_|initializers$|Initializer$|Prepared)"
+ON_THE_HOST = r"^(get_|from_|to_|initializers$|Initializer$|Prepared|Quantized)"
 
 
 @functools.cache
@@ -35,6 +35,8 @@ def given():
     "gates": np.full((2, 4, 1), -0.5, np.float32),
     "rates": np.full((4, 4), -0.5, np.float32),
     "buckets": np.ones((4, 1), np.float32),
+    "integers": np.arange(12, dtype=np.int8).reshape(4, 3),
+    "steps": np.full((1, 3), 0.5, np.float32),
     "key": jax.random.key(0),
   }
   for cell in ("lstm", "gru", "elman"):
@@ -122,6 +124,11 @@ CALLS = {
   "scaled_matmul *": lambda _, x, a: nn.scaled_matmul(x, x, a.scales, a.scales),
   "scaled_dot_general": lambda m, x, a: m.scaled_dot_general(x, x, (((2,), (2,)), ((0,), (0,)))),
   "linear prepare_weights *": lambda _, x, a: nn.linear(x, nn.prepare_weights(a.matrix, "int8")),
+  "linear prepare_quantized *": lambda _, x, a: nn.linear(
+    x, nn.prepare_quantized(a.integers, a.steps, activations="int8")
+  ),
+  "update_cache *": lambda _, x, a: nn.update_cache(*heads(x)[:2], a.lengths),
+  "update_pages *": lambda _, x, a: nn.update_pages(*heads(x)[:2], a.table, a.lengths),
   "GRU prepared *": lambda _, x, a: rnn.GRU(4, 3)(rnn.GRU(4, 3).prepare(a.gru, "int8"), x),
   "linear_attention *": lambda _, x, a: nn.linear_attention(*heads(x), a.gates, lengths=a.lengths),
   "selective_scan *": lambda _, x, a: rnn.selective_scan(x, x, a.rates, x, x, lengths=a.lengths),
@@ -146,10 +153,9 @@ DRAWN = set(initializers.__all__) - {"Initializer"}
 for name in DRAWN:
   CALLS[name] = drawn(name)
 NAMED = {word for name in CALLS for word in name.split()}
-for name in (
-  set(nn.__all__) - NAMED - {"initializers", "get_scaled_dot_general_config", "PreparedWeights"}
-):
-  CALLS[name] = lambda m, x, a, name=name: getattr(m, name)(x)
+for name in set(nn.__all__) - NAMED:
+  if not re.match(ON_THE_HOST, name):
+    CALLS[name] = lambda m, x, a, name=name: getattr(m, name)(x)
 CALLS |= {name: lambda m, x, a, name=name: getattr(m, name)(x) for name in REDUCTIONS}
 NO_GRADIENT = re.compile(
   "|".join(["paged", "scaled_matmul", "one_hot", ".*_lstm_|.*weight", *DRAWN])

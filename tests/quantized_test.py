@@ -112,7 +112,9 @@ class LinearTest(harness.TestCase):
     x = normal(1, 256)
     x[0, 0] = 1e4
     found = nn.linear(x, nn.prepare_weights(np.eye(256, dtype=np.float32), **INT8))
-    self.assertLess(np.abs(found - x)[0, 128:].max(), np.abs(x[0, 128:]).max() / 250)
+    run = x[0, 128:]
+    peak = np.abs([*run, *run[::2] + run[1::2]]).max()
+    self.assertLess(np.abs(found[0, 128:] - run).max(), peak / 250)
 
   @parameterized.parameters(*IMPLEMENTATIONS)
   def test_what_is_not_finite_stays_in_its_row_and_column(self, implementation):

@@ -247,7 +247,7 @@ class DefaultChoiceTest(harness.TestCase):
     (rnn.LSTM(64, 128), 1, "flat", "value", None),
     (rnn.LSTM(64, 128), 1, "bfloat16", "value", None),
     (rnn.LSTM(64, 128), 1, "flat", "gradient", "a pass over the weights"),
-    (rnn.LSTM(4, 8), 1, "flat", "value", "setting up"),
+    (rnn.LSTM(4, 8), 1, "flat", "value", "largest cost is the call"),
     (rnn.LSTM(64, 128), 2, "dict", "gradient", None),
     (rnn.LSTM(1, 1), 500, "dict", "gradient", "each step and row"),
     (rnn.LSTM(1000, 1), 50, "dict", "value", None),
