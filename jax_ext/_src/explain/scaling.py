@@ -74,9 +74,9 @@ def run(length: int) -> int:
   for name, function, shapes in _cases(length):
     arrays = [random.uniform(-0.04, 0.04, shape).astype(np.float32) for shape in shapes]
     on_cpu = jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
-    passes = {"forward": function, "training": functools.partial(_training_step, function)}
-    for stage, own in passes.items():
-      alone, *shared = _seconds(functools.partial(jax.jit(own), *on_cpu), counts)
+    training = functools.partial(_training_step, function)
+    for stage, own in ("forward", jax.jit(function)), ("training", jax.jit(training)):
+      alone, *shared = _seconds(functools.partial(own, *on_cpu), counts)
       speed_ups = (f"{alone / seconds:.1f}× |" for seconds in shared)
       print(f"| {name} | {stage} | {alone * 1e3:.1f} |", *speed_ups, flush=True)
   return 0
