@@ -33,8 +33,8 @@ FAULTS = (
   (
     "a shared gradient's copy lost",
     "attention/schedule.cc",
-    "(copies_ > 1 ? 1 : 0)",
-    "(copies_ > 2 ? 1 : 0)",
+    "if (copies_ > 1) each_task",
+    "if (copies_ > 2) each_task",
   ),
   ("a lane's window too wide", "attention/small.simd.cc", "index < end ?", "index <= end ?"),
   (

@@ -47,6 +47,8 @@ class Cpu(CpuBackend[Problem]):
     plain = Work(handoffs=4, vectors=1.5 * rows * keys) + arrays
     if keys > 1:  # Otherwise XLA drops the softmax and the transposes.
       plain += groups * Work(tasks=6) + rows * Work(vectors=25) + 3 * arrays
+    if {"mask", "bias"} & operands.keys():  # It takes another pass over the logits.
+      plain += Work(handoffs=1, vectors=0.5 * rows * keys)
     return Estimate(kernel, plain)
 
   def scratch_bytes(self, problem: Problem, operands: Shapes, backward: bool) -> int:
