@@ -55,7 +55,8 @@ JAX_EXT_INLINE void EachWeight(const Tiles<float>& tiles, const Use& use) {
     int64_t end = input;
     EachStretch<Panels>(tiles, Min(run, tiles.depth - input),
                         [&](int64_t steps) __attribute__((always_inline)) {
-                          for (end += steps; input < end;) add_line();
+                          end += steps;
+                          while (input < end) add_line();
                         });
   }
 }
