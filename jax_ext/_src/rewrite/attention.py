@@ -42,7 +42,7 @@ def _why_no_gain(call: Call, enclosing: Enclosing) -> str | None:
     return None
   rows = pairs // max(call.size_of(call.keys), 1)
   kernel = {
-    "the call": Work(handoffs=3, calls=1),
+    "the call": Work(handoffs=2, calls=1),
     "the check for hidden rows": Work(handoffs=12 if call.may_hide_a_row else 0),
     "copying its operands": rows * Work(vectors=20, bytes=3 * 4 * width),
   }
