@@ -43,8 +43,8 @@ def _why_no_gain(call: Call, enclosing: Enclosing) -> str | None:
   rows = pairs // max(call.size_of(call.keys), 1)
   kernel = {
     "the call": Work(handoffs=2, calls=1),
-    "the check for hidden rows": Work(handoffs=12 if call.may_hide_a_row else 0),
-    "copying its operands": rows * Work(vectors=20, bytes=3 * 4 * width),
+    "the check for hidden rows": Work(handoffs=8 if call.may_hide_a_row else 0),
+    "copying its operands": rows * Work(vectors=10, bytes=3 * 4 * width),
   }
   return Estimate(kernel, Work(vectors=1.5 * pairs)).why_plain_is_better()
 
