@@ -21,14 +21,17 @@ from benchmarks.workloads import cells, stage, written
 _HEADER = ["as written", "fused", "by hand", "speed-up", "time over that by hand"]
 
 
-def _line(name: str, contenders: list[Contender], settings: Settings, agree: int = 3) -> list[str]:
+def _line(
+  name: str, contenders: list[Contender], settings: Settings, agree: int = 3, apart: bool = True
+) -> list[str]:
   """Of the code as written, fused and swapped by hand. The first `agree` have equal results."""
   timing.check_agreement(dict(zip(_HEADER, contenders[:agree], strict=False)), 1e-3)
   contenders[-1].run()  # So that it is compiled.
-  # The code as written would push the others' arrays out of the cache, so it goes by itself.
   rounds, seconds = settings.rounds, settings.pick(0.3 * settings.rounds, 0)
-  calls = timing.alternate(contenders[:1], rounds, seconds / 3)
-  calls += timing.alternate(contenders[1:], 2 * rounds, seconds)
+  # Attention as written would push the others' arrays out of the cache, so it goes by itself. That
+  # keeps its own arrays warm, which would distort a close race.
+  calls = timing.alternate(contenders[:1], rounds, seconds / 3) if apart else []
+  calls += timing.alternate(contenders[len(calls) :], 2 * rounds, seconds)
   times = list(map(statistics.median, calls))
   plain, fused, by_hand = times
   return [name, *map(report.milliseconds, times), f"{plain / fused:.2f}×", f"{fused / by_hand:.2f}"]
@@ -92,9 +95,8 @@ def _patch_line(
 
   with jax_ext.patch():
     patched = contender(stock)
-  return _line(
-    f"patched {name}, {stage(training)}", [contender(stock), patched, contender(adapted)], settings
-  )
+  contenders = [contender(stock), patched, contender(adapted)]
+  return _line(f"patched {name}, {stage(training)}", contenders, settings, apart=False)
 
 
 def _patch_lines(settings: Settings) -> Iterator[list[str]]:

@@ -73,8 +73,7 @@ _UNITS = {
   "weight_at_step": _Unit(_PRODUCTS, Work(bytes=0.17), Work(bytes=0.67)),
   "gradient_at_step": _Unit(_PRODUCTS, Work(bytes=0.67), Work(bytes=5.3)),
   # For each example at each step. The loop works on runs of whole vectors.
-  "multiply_add": _Unit(_PRODUCTS, Work(multiply_adds=1), Work(multiply_adds=1)),
-  "short_product": _Unit(_PRODUCTS, _NONE, Work(multiply_adds=0.7)),
+  "multiply_add": _Unit(_PRODUCTS, Work(multiply_adds=1), Work(multiply_adds=1.7)),
   "padding": _Unit(_PRODUCTS, Work(multiply_adds=3.7), _NONE),
   "run": _Unit(_ROWS, Work(vectors=1.4), _NONE),
   "vector": _Unit(_ROWS, Work(vectors=1), _NONE),
@@ -93,8 +92,6 @@ _UNITS = {
 _LEAST_GAIN = 1.25
 # If a step has no more elements than these, XLA compiles the whole scan to one tight loop.
 _TINY_STEP = 200
-# XLA's products start more slowly than ours, but take no longer for any further rows.
-_ROWS_FOR_FULL_SPEED = 48
 
 
 def _work(program: Program, batch: int, steps: int) -> collections.Counter[str]:
@@ -145,7 +142,6 @@ def _work(program: Program, batch: int, steps: int) -> collections.Counter[str]:
     once["gradient"] += size
     each_step["gradient_at_step"] += size
     each_row["multiply_add"] += size
-  each_step["short_product"] = min(batch, _ROWS_FOR_FULL_SPEED) * each_row["multiply_add"]
   once.update({kind: steps * amount for kind, amount in each_step.items()})
   once.update({kind: steps * batch * amount for kind, amount in each_row.items()})
   return once
