@@ -60,18 +60,17 @@ Tensor Checked(Tensor tensor, Types types, const std::vector<int64_t>& batch, Sh
   return tensor;
 }
 
-std::vector<std::string_view> SplitNames(const char* attribute, std::string_view list,
-                                         size_t count) {
-  std::vector<std::string_view> names;
-  names.reserve(count);
-  while (!list.empty()) {
-    names.push_back(list.substr(0, list.find(',')));
-    list.remove_prefix(std::min(list.size(), names.back().size() + 1));
+// Calls function(index, name) for each of the `count` names in a list.
+template <class Function>
+void EachName(const char* attribute, std::string_view list, size_t count,
+              const Function& function) {
+  size_t index = 0;
+  for (; !list.empty(); ++index) {
+    const std::string_view name = list.substr(0, list.find(','));
+    if (index < count) function(index, name);
+    list.remove_prefix(std::min(list.size(), name.size() + 1));
   }
-  if (names.size() != count) {
-    Refuse(attribute, std::to_string(count) + " names", std::to_string(names.size()));
-  }
-  return names;
+  if (index != count) Refuse(attribute, std::to_string(count) + " names", std::to_string(index));
 }
 
 template <class Names>
@@ -83,23 +82,22 @@ bool Contains(const Names& names, std::string_view name) {
 
 Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
     : attributes_(attributes) {
-  const auto names = [&](const char* attribute, size_t count) {
-    return SplitNames(attribute, Attribute<std::string_view>(attribute), count);
-  };
   read_attributes_.reserve(attributes.size());
   buffers_.reserve(operands.size() + results.size());
-  for (std::string_view name : names("operands", operands.size())) {
-    buffers_.push_back({name, Unwrap(name, operands.get<ffi::AnyBuffer>(buffers_.size())), false});
-  }
-  for (std::string_view name : names("results", results.size())) {
-    const size_t index = buffers_.size() - operands.size();
-    buffers_.push_back({name, *Unwrap(name, results.get<ffi::AnyBuffer>(index)), true});
-  }
+  EachName("operands", Attribute<std::string_view>("operands"), operands.size(),
+           [&](size_t index, std::string_view name) {
+             buffers_.push_back({name, Unwrap(name, operands.get<ffi::AnyBuffer>(index)), false});
+           });
+  EachName("results", Attribute<std::string_view>("results"), results.size(),
+           [&](size_t index, std::string_view name) {
+             buffers_.push_back({name, *Unwrap(name, results.get<ffi::AnyBuffer>(index)), true});
+           });
 }
 
 Tensor Call::Find(const char* name, bool is_result, bool take) {
+  const std::string_view wanted = name;
   for (Buffer& entry : buffers_) {
-    if (entry.is_result != is_result || entry.name != name) continue;
+    if (entry.is_result != is_result || entry.name != wanted) continue;
     entry.taken |= take;
     const auto dims = entry.buffer.dimensions();
     const ffi::DataType type = entry.buffer.element_type();

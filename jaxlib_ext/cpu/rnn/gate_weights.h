@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jaxlib_ext/cpu/rnn/loop.h"
+#include "jaxlib_ext/cpu/runtime/cache.h"
 
 namespace jax_ext::JAX_EXT_ISA {
 
@@ -51,7 +52,9 @@ class GateWeights {
           matrix_.Block({FirstRow(gate), FirstRow(gate) + units}, {0, matrix_.width});
       // The microkernel reads up to a vector's worth of rows at once, and fetches the next ones.
       Prefetcher following;
-      own.Block({Min(kLanes<T>, units), units}, {0, own.width}).ListIn(following);
+      if (matrix_.count * matrix_.stride_bytes > CoreCacheBytes() / 4) {
+        own.Block({Min(kLanes<T>, units), units}, {0, own.width}).ListIn(following);
+      }
       Multiply<T>(rows, {a.data, a.stride}, TransposedInPlace<T>(own),
                   {{products + gate * units, stride}}, Prefetch::AsFastAsRead(following));
     }

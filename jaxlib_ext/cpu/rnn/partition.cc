@@ -18,8 +18,11 @@ Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes,
     : team_(team) {
   const int64_t count = sequences.count, vectors = Max(1, CeilDiv(p.units, lanes));
   const double gate_rows = static_cast<double>(p.traits.gates) * p.units;
-  const double rows_worth = Max(sequences.tokens, sequences.longest * kRowsIfCached);
-  const double work = rows_worth * p.layers * p.directions * gate_rows * (p.inputs + p.outputs);
+  const double weights = gate_rows * p.layers * p.directions * (p.inputs + p.outputs);
+  // A few steps on weights that overflow one core's cache spend their time in reading them once.
+  const int64_t first_reading = p.WeightBytes() > 0.75 * CoreCacheBytes() ? kRowsIfStreamed / 2 : 0;
+  const double work =
+      weights * Max(Max(sequences.tokens, first_reading), sequences.longest * kRowsIfCached);
   const int threads = team.WorkersFor(work, p.directions * Max(count, 1) * vectors);
   const int64_t row_bytes =
       p.prepared ? p.format.ColumnBytes(p.outputs) : p.outputs * SizeOf(p.compute);

@@ -31,6 +31,12 @@ struct RnnProblem : RnnBuffers {
   // The narrowest type that products may round their operands to: `compute`, or bfloat16.
   Type precision;
 
+  // Of one set of weights, roughly.
+  double WeightBytes() const {
+    const double each = prepared ? 1.0 * format.ColumnBytes(outputs) / outputs
+                                 : SizeOf(parts[kHidden].tensor.type);
+    return each * WeightCount();
+  }
   bool RunsBackward(int64_t direction) const { return reverse != (direction == 1); }
 
   // A step's saved values are a record for each layer and direction, then the outputs of all but

@@ -47,9 +47,20 @@ Sequences::Sequences(const RnnProblem& p, Range examples, bool first_use)
 
 Sequences::~Sequences() = default;
 
+char** Sequences::NewTable() {
+  // Short tables share an allocation, since a single step cannot repay one for each series.
+  constexpr int64_t kLeastEntries = 64;
+  if (spare_entries_ < count || tables_.empty()) {
+    spare_entries_ = Max(count, kLeastEntries);
+    tables_.emplace_back(new char*[spare_entries_]);
+  }
+  spare_entries_ -= count;
+  return tables_.back().get() + spare_entries_;
+}
+
 Series Sequences::Of(const Tensor& tensor, int row_axis, int index_axis) {
   if (!tensor) return {};
-  char** starts = tables_.emplace_back(std::make_unique<char*[]>(count)).get();
+  char** starts = NewTable();
   Slice slice;
   Range rows{0, 0};  // Those of `slice`. Finding one costs more than a small step does.
   for (int64_t rank = 0; rank < count; ++rank) {
@@ -65,7 +76,7 @@ Series Sequences::Of(const Tensor& tensor, int row_axis, int index_axis) {
 }
 
 Series Sequences::Over(void* memory, int64_t width) {
-  char** starts = tables_.emplace_back(std::make_unique<char*[]>(count)).get();
+  char** starts = NewTable();
   const int64_t stride = width * SizeOf(p_.compute);
   for (int64_t rank = 0, token = 0; rank < count; token += length[rank++]) {
     starts[rank] = static_cast<char*>(memory) + token * stride;

@@ -71,12 +71,14 @@ class Sequences {
   bool first_use;
 
  private:
+  char** NewTable();  // With an entry for each sequence.
   Series Of(const Tensor& tensor, int row_axis, int index_axis);
 
   const RnnProblem& p_;
   Range examples_;
   std::vector<int64_t> order_, lengths_, first_tokens_;
   std::vector<std::unique_ptr<char*[]>> tables_;
+  int64_t spare_entries_ = 0;  // At the start of the last allocation.
   std::vector<Slice> parts_;
   const Slice* weights_;
   Series resets_;

@@ -150,11 +150,16 @@ void* Arena::TakeBytes(int64_t rows, int64_t columns, int64_t element_bytes) {
 }
 
 Scratch::Scratch(int64_t shares, int64_t share_bytes)
-    : share_bytes_(RoundUp(share_bytes, kAlignment)),
-      block_(SpareBlocks::Get().Take(CheckedProduct(shares, share_bytes_))) {
-  MarkFresh(block_.memory, shares * share_bytes_);
+    : share_bytes_(RoundUp(share_bytes, kAlignment)) {
+  const int64_t bytes = CheckedProduct(shares, share_bytes_);
+  // AddressSanitizer would not see an overrun within `own_`.
+  const bool fits = JAX_EXT_GAP_BYTES == 0 && bytes <= int64_t{sizeof(own_)};
+  block_ = fits ? Block{own_, bytes} : SpareBlocks::Get().Take(bytes);
+  MarkFresh(block_.memory, bytes);
 }
 
-Scratch::~Scratch() { SpareBlocks::Get().Keep(block_); }
+Scratch::~Scratch() {
+  if (block_.memory != own_) SpareBlocks::Get().Keep(block_);
+}
 
 }  // namespace jax_ext

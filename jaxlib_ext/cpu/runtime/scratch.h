@@ -60,6 +60,8 @@ class Scratch {
  private:
   int64_t share_bytes_;
   Block block_;
+  // For the smallest calls, of whose time an aligned allocation would be a good part.
+  alignas(Arena::kAlignment) char own_[16 << 10];
 };
 
 // One `Workspace` for each worker. Its constructor takes an Arena and then `shape`.
