@@ -197,21 +197,28 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
   return _log_softmax(x, *reduction_arguments(axis, where, x))
 
 
-def _sum(slices: Slices) -> jax.Array:
-  return total_of(add_all(slices.parts), slices.axes)
+def _sum_of_terms(slices: Slices, peak: jax.Array) -> jax.Array:
+  """Of exp(x - peak), for any peak."""
+  if sums_by_product(slices.parts[0], slices.axes):  # There is no pipeline for a selection to break.
+    return total_of(jnp.exp(_below(slices.whole(), peak)), slices.axes)
+  return _terms(slices.map(_bounded), _bounded(peak)).sum()
+
+
+def _huge(x: jax.Array) -> float:
+  return 2.0 ** (jnp.finfo(x.dtype).maxexp // 2)
 
 
 class _ScaledSum(NamedTuple):
   total: jax.Array  # Of the terms, each multiplied by the scale.
-  scale: jax.Array  # 1, or a power of two that keeps a sum of huge weights in range.
+  scale: jax.Array  # 1, or 1 / `_huge`, which keeps a sum of huge weights in range.
 
 
 def _scaled_sum(
   b: jax.Array, axes: Axes, quick_terms: Slices, terms: Callable[[], Slices]
 ) -> _ScaledSum:
   """Of terms of at most 1, weighted by `b`. The quick ones may be NaN where the others are not."""
-  huge = 2.0 ** (jnp.finfo(b.dtype).maxexp // 2)
-  quick = _sum(quick_terms.map(jnp.multiply, Slices.of(b, axes)))
+  huge = _huge(b)
+  quick = quick_terms.map(jnp.multiply, Slices.of(b, axes)).sum()
   ones = jnp.ones_like(quick.real)
 
   def careful() -> _ScaledSum:
@@ -238,7 +245,9 @@ def _sum_of_products_jvp(
     for tangent, other in zip(tangents, primals[::-1], strict=True)
     if not isinstance(tangent, SymbolicZero)
   ]
-  return result, _ScaledSum(_sum(Slices.of(add_all(changes), axes)), jnp.zeros_like(result.scale))
+  slices = Slices.of(add_all(changes), axes)
+  d_total = total_of(add_all(slices.parts), slices.axes)
+  return result, _ScaledSum(d_total, jnp.zeros_like(result.scale))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -304,20 +313,22 @@ def _logsumexp(
     a = _hide(a, where)
     slices = Slices.of(a, axes)
     offset = slices.max(-_largest(a))
-    total = _terms(slices.map(_bounded), _bounded(offset)).sum()
+    total = _sum_of_terms(slices, offset)
   else:
     a, b = jnp.broadcast_arrays(a, b if where is None else jnp.where(where, b, 0))
     a = _hide(a, where)
     peak = Slices.of(_hide(a, b != 0), axes).max(-_largest(a))
     total, scale = _weighted_sum(a, b, peak, axes)
-    offset = peak - jnp.log(scale)
+    offset = jnp.where(scale < 1, peak + math.log(_huge(b)), peak)
+  divisor = count(a.shape, axes, where, total.dtype) if mean else 1.0
+  # XLA does not vectorise a logarithm whose last axis has size 1.
+  total, offset, divisor = (x.squeeze(axes) if jnp.ndim(x) else x for x in (total, offset, divisor))
   size = jnp.abs(total) if return_sign else total
-  divisor = count(a.shape, axes, where, size.dtype) if mean else 1.0
   result = _log_of_share(size, divisor) if b is None and jnp.isrealobj(a) else _log(size / divisor)
   result += _like(offset, result)
 
   def finish(array: jax.Array) -> jax.Array:
-    return narrow(array if keepdims else array.squeeze(axes))
+    return narrow(jax.lax.expand_dims(array, axes) if keepdims else array)
 
   return (finish(result), finish(jnp.sign(total))) if return_sign else finish(result)
 

@@ -41,16 +41,19 @@ def _with_sign_of(x: jax.Array, size: jax.Array) -> jax.Array:
   return jnp.where(x >= 0, size, -size)
 
 
+def _share_from_value(x: jax.Array) -> jax.Array:
+  return jnp.where(x >= 0, sigmoid(x), 1 - sigmoid(x))
+
+
 def _sigmoid_curvature(x: jax.Array) -> jax.Array:
-  share = jnp.where(x >= 0, sigmoid(x), 1 - sigmoid(x))
-  return _with_sign_of(x, decay_less_one(jnp.abs(x), -1)) * share * _sigmoid_slope(x)
+  e_less_one = decay_less_one(jnp.abs(x), -0.5) * (_root_e(x) + 1)  # By the slope's exponential.
+  return _with_sign_of(x, e_less_one) * _share_from_value(x) * _sigmoid_slope(x)
 
 
 @with_derivatives(_sigmoid_curvature)
 def _sigmoid_slope(x: jax.Array) -> jax.Array:
   # It reads the value. If both read `_e(x)`, forward mode would store that in a third pass.
-  value, e = sigmoid(x), decay(at_least(x, 0), -1)
-  return value * jnp.where(x >= 0, e * value, 1 - value)
+  return jnp.square(_root_e(x) * _share_from_value(x))
 
 
 @on_complex(jax.lax.logistic)
@@ -61,29 +64,16 @@ def sigmoid(x: jax.Array) -> jax.Array:
   return jnp.where(x >= 0, 1, e) / (1 + e)
 
 
-def _tanh_share(x: jax.Array) -> jax.Array:
-  return 1 / (2 + decay_less_one(jnp.abs(x), -2, 2))
-
-
-@with_derivatives(lambda x: -2 * _tanh_beside_slope(x) * _tanh_slope(x))
+@with_derivatives(lambda x: -2 * tanh(x) * _tanh_slope(x))
 def _tanh_slope(x: jax.Array) -> jax.Array:
-  return decay(jnp.abs(x), -2, 2) * _tanh_share(x) * _tanh_share(x)
-
-
-@with_derivatives(_tanh_slope)
-@traced_beside(jax.lax.tanh)
-def _tanh_beside_slope(x: jax.Array) -> jax.Array:
-  """From the slope's own exponential."""
-  return jnp.copysign(decay_less_one(jnp.abs(x), -2, 2) * _tanh_share(x), x)
-
-
-_tanh = jax.custom_jvp(jax.lax.tanh)
-_tanh.defjvp(lambda primals, tangents: jax.jvp(_tanh_beside_slope, primals, tangents))
+  # This is 4e / (1 + e)², for e = exp(-2|x|). The value has done the division already.
+  return decay(jnp.abs(x), -2, 2) * jnp.square(0.5 + 0.5 * jnp.abs(jax.lax.tanh(x)))
 
 
 @on_complex(jax.lax.tanh)
+@with_derivatives(_tanh_slope)
 def tanh(x: jax.Array) -> jax.Array:
-  return _tanh(x)
+  return jax.lax.tanh(x)
 
 
 @on_complex(lambda x: jnp.logaddexp(x, 0))
@@ -149,7 +139,7 @@ def _self_gated(linear: float, cubic: float, name: str) -> Formula:
     root = _root_e(gate)
     e = root * root
     top = jnp.where(gate >= 0, 1 + e + growth * e, (1 + e + growth) * root * root)
-    return top * jnp.square(_share(e))
+    return top / jnp.square(1 + e)
 
   def value(x: jax.Array) -> jax.Array:
     return _gate(gate_of(within(x, FAR)), at_least(x, -FAR))
