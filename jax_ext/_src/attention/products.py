@@ -76,23 +76,37 @@ def _product(
   return jnp.moveaxis(terms.sum(-1), -4, -1)  # The terms are in the order of the cache.
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _add_terms_if_any(
+  sums: jax.Array, terms: jax.Array, visible: jax.Array, axes: str
+) -> jax.Array:
+  """Exactly, and in place. Usually there are none, and the sums are not even read."""
+
+  def meeting(marked: jax.Array, value: float) -> jax.Array:
+    count = jnp.einsum(axes, visible.astype(sums.dtype), marked.astype(sums.dtype))
+    return jnp.where(count > 0, value, jnp.zeros_like(sums))
+
+  def exactly(sums: jax.Array) -> jax.Array:
+    return sums + meeting(~(terms < jnp.inf), jnp.inf) + meeting(~(terms > -jnp.inf), -jnp.inf)
+
+  # A sum is the quickest test. If finite terms overflow it, they only cost time.
+  suspect = ~jnp.isfinite(terms.sum(dtype=sums.dtype))
+  return if_needed(suspect, exactly, sums)
+
+
+_add_terms_if_any.defjvp(
+  lambda axes, primals, tangents: (_add_terms_if_any(*primals, axes), tangents[0])
+)
+
+
 def _add_nonfinite_terms(
   problem: Problem, axes: str, sums: jax.Array, terms: jax.Array, visible: jax.Array
 ) -> jax.Array:
   """Adds to sums of `finite(terms)` the other terms, for the pairs that meet."""
   terms = jax.lax.stop_gradient(terms)
-  nonfinite = ~jnp.isfinite(terms)
   if problem.target.platform == "cpu":
-
-    def meeting(marked: jax.Array, value: float) -> jax.Array:
-      count = jnp.einsum(axes, visible.astype(sums.dtype), marked.astype(sums.dtype))
-      return jnp.where(count > 0, value, jnp.zeros_like(sums))
-
-    def exactly() -> jax.Array:
-      return meeting(~(terms < jnp.inf), jnp.inf) + meeting(~(terms > -jnp.inf), -jnp.inf)
-
-    zeros = varying_like(jnp.zeros_like(sums), (terms, visible))
-    return sums + if_needed(nonfinite.any(), exactly, zeros)
+    return _add_terms_if_any(varying_like(sums, (terms, visible)), terms, visible, axes)
+  nonfinite = ~jnp.isfinite(terms)
   # An accelerator would wait for that test. So a row that meets any such term gets all that any
   # row meets. Those are in columns that the unguarded product would spoil in every row.
   if axes == _TRANSPOSED_SUMS:
@@ -137,8 +151,9 @@ def _product_jvp(
 ) -> tuple[jax.Array, jax.Array]:
   (a, b, visible), (d_a, d_b, _) = primals, tangents
   result = _product(problem, axes, a, b, visible)
-  if visible is not None:
-    b = finite(b)
+  rows = a.shape[-3] * a.shape[-2]
+  if visible is not None and (axes == _SCORES or reads_in_place(problem, rows)):
+    b = finite(b)  # `weighted_sums` has done this for all other values.
 
   def term(*pair: jax.Array) -> jax.Array:
     # Each is rounded to its operands' type, so that its transpose has 16-bit operands too.
@@ -147,10 +162,12 @@ def _product_jvp(
   terms = []
   if not isinstance(d_a, SymbolicZero):
     # The transpose must shrink its terms before it sums them, and enlarge them only afterwards.
-    if abs(problem.scale) < 1:
-      terms.append(term(d_a, _scaled(problem, axes, b)))
-    else:
+    if abs(problem.scale) >= 1:
       terms.append(term(_scaled(problem, axes, d_a), b))
+    elif isinstance(excess := rows - b.shape[-1], int) and excess <= 0:
+      terms.append(_scaled(problem, axes, term(d_a, b)))  # It is smaller than a copy of the keys.
+    else:
+      terms.append(term(d_a, _scaled(problem, axes, b)))
   if not isinstance(d_b, SymbolicZero):
     a = _scaled(problem, axes, a)
     if axes == _SCORES and visible is not None:  # Hidden weights are 0 already.

@@ -38,6 +38,13 @@ class Work:
 # In nanoseconds.
 _PRICES = Work(handoffs=5000, calls=700, tasks=100, vectors=1, bytes=0.03, multiply_adds=0.007)
 
+_MOST_BYTES_ON_ONE_THREAD = 512
+
+
+def library_calls(count: int, largest_bytes: float) -> Work:
+  """XLA wakes no thread for these if all their arrays are tiny."""
+  return Work(handoffs=count) if largest_bytes > _MOST_BYTES_ON_ONE_THREAD else Work(tasks=count)
+
 
 class Estimate(NamedTuple):
   """A call's work on the kernel and in plain JAX. Work that is the same in both may be left out."""

@@ -90,19 +90,19 @@ def partial_jvp(
   return jax.jvp(lambda varied: function(arrays | varied), (varied,), (tangents,))
 
 
-def if_needed(needed: jax.Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-  """For values with no derivative. Under `vmap`, `cond` would always run both branches."""
+def if_needed(needed: jax.Array, change: Callable[[Tree], Tree], value: Tree) -> Tree:
+  """Changes a value that has no derivative. Under `vmap`, `cond` would always run the change."""
 
   def once(state: tuple[jax.Array, Tree]) -> tuple[jax.Array, Tree]:
-    return jnp.zeros_like(state[0]), compute()
+    return jnp.zeros_like(state[0]), change(state[1])
 
-  return jax.lax.while_loop(lambda state: state[0], once, (needed, otherwise))[1]
+  return jax.lax.while_loop(lambda state: state[0], once, (needed, value))[1]
 
 
 def careful_unless(accurate: jax.Array, quick: Tree, careful: Callable[[], Tree]) -> Tree:
   """`quick` where it is accurate. `careful` runs only if some of it is not."""
 
-  def chosen() -> Tree:
+  def chosen(quick: Tree) -> Tree:
     return jax.tree.map(functools.partial(jnp.where, accurate), quick, careful())
 
   return if_needed(~accurate.all(), chosen, quick)

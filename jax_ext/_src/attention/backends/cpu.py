@@ -10,7 +10,7 @@ import numpy as np
 from jax_ext._src.arrays import ceil_div
 from jax_ext._src.attention import softmax
 from jax_ext._src.attention.problem import Problem, batch_shape
-from jax_ext._src.fused.cost import LANES, Estimate, Work
+from jax_ext._src.fused.cost import LANES, Estimate, Work, library_calls
 from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import Arrays, Request, Shapes, sum_to
 
@@ -38,13 +38,17 @@ class Cpu(CpuBackend[Problem]):
     each_key = Work(vectors=8 if request.gradients else 5) if reads_all else Work()
     arrays = Work(bytes=2 * 4 * width * (rows + groups * keys))
     kernel = {
-      "the call": Work(calls=1),
+      "the call": Work(calls=2 if request.gradients else 1),
       "setting up each head": setups * setup,
       "a softmax for each query": rows * Work(vectors=20),
       "a whole vector for each key, with few and narrow queries": setups * keys * each_key,
       "reading the arrays": arrays,
     }
-    plain = Work(handoffs=4, vectors=1.5 * rows * keys) + arrays
+    largest = 4 * max(rows * width, groups * keys * width, rows * keys)
+    is_bare = len(operands) == 3 and request.problem.left_window is None and reads_all
+    # Guards against hidden NaN add a loop, which is slow however small the arrays are.
+    calls = library_calls(4, largest) if is_bare else Work(handoffs=4)
+    plain = calls + Work(tasks=6, vectors=1.5 * rows * keys) + arrays
     if keys > 1:  # Otherwise XLA drops the softmax and the transposes.
       plain += groups * Work(tasks=6) + rows * Work(vectors=25) + 3 * arrays
     if {"mask", "bias"} & operands.keys():  # It takes another pass over the logits.
