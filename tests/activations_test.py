@@ -123,6 +123,11 @@ class AgreementTest(harness.TestCase):
 
     self.assert_close(*(jax.jit(results, static_argnums=0)(module) for module in (nn, jax.nn)))
 
+  @parameterized.parameters("sigmoid", "tanh")
+  def test_a_derivative_leaves_the_value_as_it_is(self, name):
+    function, x = function_in(nn, name), np.linspace(-9, 9, 1001, dtype=np.float32)
+    np.testing.assert_array_equal(jax.jvp(function, (x,), (x,))[0], function(x))
+
   def test_glu(self):
     x = jnp.linspace(-4, 4, 24).reshape(4, 6)
     for axis in (0, -1):

@@ -112,7 +112,7 @@ class ReductionsTest(harness.TestCase):
 
 
 class SoftmaxTest(harness.TestCase):
-  @harness.product(size=(3, 3000), divisor=(0.3, 0.7, 1.1, 1.7))
+  @harness.product(size=(3, 10, 3000), divisor=(0.3, 0.7, 1.1, 1.7))
   def test_a_product_fused_into_it(self, size, divisor):
     x = jnp.full(size, -1e9).at[:2].set(jnp.array([1e10, 3e9]))
     first = np.arange(size) == 0
@@ -121,7 +121,7 @@ class SoftmaxTest(harness.TestCase):
     self.assert_close(jax.jit(lambda x: nn.logsumexp(x / divisor))(x), 1e10 / divisor)
     self.assert_close(jax.jit(jax.grad(lambda x: nn.logsumexp(x / divisor)))(x), first / divisor)
 
-  @parameterized.parameters(0, 20)
+  @parameterized.parameters(0, 7, 20)
   def test_infinities(self, more):
     x = np.float32([[INF, 1, -INF], [INF, INF, 0], [-INF] * 3, [3e38, -3e38, 3e38]])
     weights = np.array([[1, 0, 0], [0.5, 0.5, 0], [0, 0, 0], [0.5, 0, 0.5]])
@@ -202,6 +202,12 @@ class StandardizeTest(harness.TestCase):
     for function in (nn.standardize, jax.vmap(nn.standardize)):
       self.assert_close(function(x), expected, 5e-7)
     self.assertTrue(np.isfinite(jax.grad(scalar(nn.standardize))(x)).all())
+
+  def test_tangents_as_huge_as_the_values(self):
+    x, d_x = normal(300), 3 + normal(300, seed=1)
+    standardize = functools.partial(nn.standardize, epsilon=0)
+    expected = jax.jvp(functools.partial(jax.nn.standardize, epsilon=0), (x,), (d_x,))
+    self.assert_close(jax.jvp(standardize, (1e37 * x,), (1e37 * d_x,)), expected)
 
   @harness.product(
     given=((), ("mean",), ("variance",), ("mean", "variance")), algorithm=("stable", "fast")

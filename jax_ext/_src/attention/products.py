@@ -162,12 +162,10 @@ def _product_jvp(
   terms = []
   if not isinstance(d_a, SymbolicZero):
     # The transpose must shrink its terms before it sums them, and enlarge them only afterwards.
-    if abs(problem.scale) >= 1:
-      terms.append(term(_scaled(problem, axes, d_a), b))
-    elif isinstance(excess := rows - b.shape[-1], int) and excess <= 0:
-      terms.append(_scaled(problem, axes, term(d_a, b)))  # It is smaller than a copy of the keys.
-    else:
+    if abs(problem.scale) < 1:
       terms.append(term(d_a, _scaled(problem, axes, b)))
+    else:
+      terms.append(term(_scaled(problem, axes, d_a), b))
   if not isinstance(d_b, SymbolicZero):
     a = _scaled(problem, axes, a)
     if axes == _SCORES and visible is not None:  # Hidden weights are 0 already.

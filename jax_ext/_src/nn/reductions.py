@@ -199,7 +199,9 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
 
 def _sum_of_terms(slices: Slices, peak: jax.Array) -> jax.Array:
   """Of exp(x - peak), for any peak."""
-  if sums_by_product(slices.parts[0], slices.axes):  # There is no pipeline for a selection to break.
+  if sums_by_product(
+    slices.parts[0], slices.axes
+  ):  # There is no pipeline for a selection to break.
     return total_of(jnp.exp(_below(slices.whole(), peak)), slices.axes)
   return _terms(slices.map(_bounded), _bounded(peak)).sum()
 
@@ -320,9 +322,11 @@ def _logsumexp(
     peak = Slices.of(_hide(a, b != 0), axes).max(-_largest(a))
     total, scale = _weighted_sum(a, b, peak, axes)
     offset = jnp.where(scale < 1, peak + math.log(_huge(b)), peak)
-  divisor = count(a.shape, axes, where, total.dtype) if mean else 1.0
   # XLA does not vectorise a logarithm whose last axis has size 1.
-  total, offset, divisor = (x.squeeze(axes) if jnp.ndim(x) else x for x in (total, offset, divisor))
+  total, offset = total.squeeze(axes), offset.squeeze(axes)
+  divisor = count(a.shape, axes, where, total.dtype) if mean else 1.0
+  if jnp.ndim(divisor):
+    divisor = jnp.squeeze(divisor, axes)
   size = jnp.abs(total) if return_sign else total
   result = _log_of_share(size, divisor) if b is None and jnp.isrealobj(a) else _log(size / divisor)
   result += _like(offset, result)

@@ -165,9 +165,8 @@ def _by_own_moments_jvp(
   (_, _, where), (d_x, d_epsilon, _) = primals, tangents
   result, factor = _by_own_moments(axes, centre, *primals)
   finite = _zero_hidden_nonfinite(result, where)
-  # The sums read the tangent itself, and in the transpose the cotangent, so no copy is stored.
-  d_deviation = factor * d_x
-  if centre:
-    d_deviation -= factor * _average(d_x, axes, where)
-  stretch = factor * (_average(finite * d_x, axes, where) + factor * d_epsilon / 2)
+  # Scaling first puts it last in the transpose, where it fuses with the rest.
+  d_scaled = factor * d_x
+  d_deviation = d_scaled - _average(d_scaled, axes, where) if centre else d_scaled
+  stretch = _average(finite * d_scaled, axes, where) + factor * (factor * d_epsilon) / 2
   return (result, factor), (d_deviation - finite * stretch, -factor * stretch)

@@ -33,8 +33,8 @@ struct RnnProblem : RnnBuffers {
 
   // Of one set of weights, roughly.
   double WeightBytes() const {
-    const double each = prepared ? 1.0 * format.ColumnBytes(outputs) / outputs
-                                 : SizeOf(parts[kHidden].tensor.type);
+    const double each =
+        prepared ? 1.0 * format.ColumnBytes(outputs) / outputs : SizeOf(parts[kHidden].tensor.type);
     return each * WeightCount();
   }
   bool RunsBackward(int64_t direction) const { return reverse != (direction == 1); }
