@@ -46,9 +46,9 @@ class Cpu(CpuBackend[Problem]):
     }
     largest = 4 * max(rows * width, groups * keys * width, rows * keys)
     is_bare = len(operands) == 3 and request.problem.left_window is None and reads_all
-    # Guards against hidden NaN add a loop, which is slow however small the arrays are.
-    calls = library_calls(4, largest) if is_bare else Work(handoffs=4)
-    plain = calls + Work(tasks=6, vectors=1.5 * rows * keys) + arrays
+    # Tiny arrays help plain JAX only to beat two kernel calls, and only with no mask to guard.
+    calls = library_calls(4, largest) if is_bare and request.gradients else Work(handoffs=4)
+    plain = calls + Work(vectors=1.5 * rows * keys) + arrays
     if keys > 1:  # Otherwise XLA drops the softmax and the transposes.
       plain += groups * Work(tasks=6) + rows * Work(vectors=25) + 3 * arrays
     if {"mask", "bias"} & operands.keys():  # It takes another pass over the logits.
