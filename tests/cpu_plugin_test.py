@@ -22,7 +22,7 @@ import sys
 sys.modules["jaxlib_ext._cpu"] = None
 import jax, jax.numpy as jnp
 from jax_ext import nn
-x = jnp.arange(3.0).reshape(3, 1, 1)
+x = jnp.arange(3.0).reshape(3, 1, 1) * jnp.ones(64)  # Enough for the kernel to be the default.
 """
 
 
@@ -36,7 +36,7 @@ class LoadingTest(harness.TestCase):
   def test_without_the_plugin_the_default_warns_and_a_name_raises(self):
     run = harness.run_python(
       WITHOUT_PLUGIN
-      + "print(jax.grad(lambda v: nn.dot_product_attention(x * 0, x, v).sum())(x).ravel())\n"
+      + "print(jax.grad(lambda v: nn.dot_product_attention(x * 0, x, v).sum())(x)[:, 0, 0])\n"
       + "nn.dot_product_attention(x, x, x, implementation='cpu')"
     )
     self.assertEqual(run.stdout, "[1. 1. 1.]\n", run.stderr)
@@ -49,9 +49,9 @@ class LoadingTest(harness.TestCase):
     run = harness.run_python(
       f"import jaxlib_ext, warnings\njaxlib_ext.__path__.append({folder!r})\n"
       + WITHOUT_PLUGIN
-      + "for n in (1, 2, 3):\n"
+      + "for n in (50, 57, 64):\n"
       + "  with warnings.catch_warnings():  # It makes Python forget what it has shown.\n"
-      + "    jax.grad(lambda x: nn.dot_product_attention(x, x, x).sum())(x[:n])"
+      + "    jax.grad(lambda x: nn.dot_product_attention(x, x, x).sum())(x[..., :n])"
     )
     self.assertEqual((run.returncode, run.stderr.count("UserWarning")), (0, 1), run.stderr)
     self.assertRegex(run.stderr, r"plain JAX.*there is no c\+\+\. Install one\..*--force-reinstall")
