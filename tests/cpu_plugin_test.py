@@ -36,7 +36,8 @@ class LoadingTest(harness.TestCase):
   def test_without_the_plugin_the_default_warns_and_a_name_raises(self):
     run = harness.run_python(
       WITHOUT_PLUGIN
-      + "print(jax.grad(lambda v: nn.dot_product_attention(x * 0, x, v).sum())(x)[:, 0, 0])\n"
+      + "d_v = jax.grad(lambda v: nn.dot_product_attention(x * 0, x, v).sum())(x)\n"
+      + "print(jnp.unique(d_v, axis=2).ravel())\n"
       + "nn.dot_product_attention(x, x, x, implementation='cpu')"
     )
     self.assertEqual(run.stdout, "[1. 1. 1.]\n", run.stderr)

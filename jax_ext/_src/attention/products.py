@@ -16,7 +16,7 @@ from jax_ext._src.arrays import add_all
 from jax_ext._src.attention.problem import Problem
 from jax_ext._src.fused.operation import sum_to
 from jax_ext._src.fused.sharding import varying_like
-from jax_ext._src.nn.calculus import Tangent, if_needed
+from jax_ext._src.nn.calculus import Tangent, if_needed, with_unit_slope
 from jax_ext._src.nn.promotion import compute_type
 
 _SCORES, _SUMS = "...kgth,...skh->...kgts", "...kgts,...skv->...kgtv"
@@ -76,7 +76,6 @@ def _product(
   return jnp.moveaxis(terms.sum(-1), -4, -1)  # The terms are in the order of the cache.
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _add_terms_if_any(
   sums: jax.Array, terms: jax.Array, visible: jax.Array, axes: str
 ) -> jax.Array:
@@ -94,18 +93,14 @@ def _add_terms_if_any(
   return if_needed(suspect, exactly, sums)
 
 
-_add_terms_if_any.defjvp(
-  lambda axes, primals, tangents: (_add_terms_if_any(*primals, axes), tangents[0])
-)
-
-
 def _add_nonfinite_terms(
   problem: Problem, axes: str, sums: jax.Array, terms: jax.Array, visible: jax.Array
 ) -> jax.Array:
   """Adds to sums of `finite(terms)` the other terms, for the pairs that meet."""
   terms = jax.lax.stop_gradient(terms)
   if problem.target.platform == "cpu":
-    return _add_terms_if_any(varying_like(sums, (terms, visible)), terms, visible, axes)
+    add = with_unit_slope(functools.partial(_add_terms_if_any, axes=axes))
+    return add(varying_like(sums, (terms, visible)), terms, visible)
   nonfinite = ~jnp.isfinite(terms)
   # An accelerator would wait for that test. So a row that meets any such term gets all that any
   # row meets. Those are in columns that the unguarded product would spoil in every row.

@@ -199,9 +199,8 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
 
 def _sum_of_terms(slices: Slices, peak: jax.Array) -> jax.Array:
   """Of exp(x - peak), for any peak."""
-  if sums_by_product(
-    slices.parts[0], slices.axes
-  ):  # There is no pipeline for a selection to break.
+  if sums_by_product(slices.parts[0], slices.axes):
+    # There is no pipeline for a selection to break.
     return total_of(jnp.exp(_below(slices.whole(), peak)), slices.axes)
   return _terms(slices.map(_bounded), _bounded(peak)).sum()
 
