@@ -13,6 +13,7 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
 
   def __init__(self, names: Collection[str], callback: Callable[[str], None]) -> None:
     self._names, self._callback = names, callback
+    self._sought: set[str] = set()  # Another hook may ask all the finders in turn, this one too.
 
   def install(self) -> Callable[[], None]:
     """Returns a function that removes it again."""
@@ -22,11 +23,16 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
   def find_spec(
     self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
   ) -> ModuleSpec | None:
-    if name not in self._names:
+    if name not in self._names or name in self._sought:
       return None
-    others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-    specs = (finder.find_spec(name, path, target) for finder in others)
-    if (spec := next(filter(None, specs), None)) and spec.loader:
+    later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+    specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+    self._sought.add(name)
+    try:
+      spec = next(filter(None, specs), None)
+    finally:
+      self._sought.remove(name)
+    if spec and spec.loader:
       spec.loader = _Loader(spec, spec.loader, self._callback)  # type: ignore[assignment]
     return spec
 
