@@ -94,6 +94,17 @@ class LinearTest(harness.TestCase):
       found = nn.linear(x, weights, implementation=implementation)
       self.assert_close(np.float64(found) / sizes, expected / sizes, 2e-6, variant)
 
+  @parameterized.parameters(32, 64, 128)
+  def test_the_largest_products_of_4_bits_add_up(self, group_size):
+    """Short runs are summed in 16 bits, which the longest would overflow."""
+    integers, scales = np.full((256, 1), 15), np.ones((256 // group_size, 1), np.float32)
+    options = {"bits": 4, "group_size": group_size, "activations": jnp.int8}
+    weights = nn.prepare_quantized(integers, scales, 0, **options)
+    x = np.float32(np.linspace(-2, 2, 200)[:, None] * np.ones(256))
+    for variant in instruction_sets("cpu"):
+      found = nn.linear(x, weights, implementation="cpu")
+      self.assert_close(found, as_multiplied(x, weights) @ integers, 2e-6, variant)
+
   def test_no_pair_of_products_saturates(self):
     """Each row is one pair, at sizes around the rounding's steps and the ends of the range."""
     random = np.random.default_rng(0)

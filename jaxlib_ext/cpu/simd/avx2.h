@@ -48,9 +48,11 @@ JAX_EXT_INLINE Simd<uint8_t, 8> LowestBytes(Simd<uint32_t, 8> words) {
       _mm_unpacklo_epi32(_mm256_castsi256_si128(in_halves), _mm256_extracti128_si256(in_halves, 1));
   return BitCast<Simd<uint8_t, 8>>(_mm_cvtsi128_si64(joined));
 }
-JAX_EXT_INLINE Simd<int32_t, 8> DotBytes(Simd<uint32_t, 8> a, Simd<int32_t, 8> b) {
-  const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
-  return Simd<int32_t, 8>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+JAX_EXT_INLINE Simd<int32_t, 8> DotBytePairs(Simd<uint32_t, 8> a, Simd<int32_t, 8> b) {
+  return Simd<int32_t, 8>(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+JAX_EXT_INLINE Simd<int32_t, 8> SumHalves(Simd<int32_t, 8> halves) {
+  return Simd<int32_t, 8>(_mm256_madd_epi16(__m256i(halves), _mm256_set1_epi16(1)));
 }
 
 template <class V>

@@ -49,9 +49,11 @@ JAX_EXT_INLINE Simd<int32_t, 16> ZeroExtendBytes(Simd<uint8_t, 16> raw) {
 JAX_EXT_INLINE Simd<uint8_t, 16> LowestBytes(Words words) {
   return Simd<uint8_t, 16>(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
 }
-JAX_EXT_INLINE Simd<int32_t, 16> DotBytes(Words a, Simd<int32_t, 16> b) {
-  const __m512i pairs = _mm512_maddubs_epi16(__m512i(a), __m512i(b));
-  return Simd<int32_t, 16>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+JAX_EXT_INLINE Simd<int32_t, 16> DotBytePairs(Words a, Simd<int32_t, 16> b) {
+  return Simd<int32_t, 16>(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+JAX_EXT_INLINE Simd<int32_t, 16> SumHalves(Simd<int32_t, 16> halves) {
+  return Simd<int32_t, 16>(_mm512_madd_epi16(__m512i(halves), _mm512_set1_epi16(1)));
 }
 
 template <class V>

@@ -23,7 +23,7 @@ using Doubles = Simd<double, 2>;
 using Halves = Simd<uint16_t, 4>;
 using portable::Larger, portable::Smaller, portable::WidenBooleans, portable::WidenInt8,
     portable::WidenBfloat16, portable::LoadFirst, portable::StoreFirst, portable::ZeroExtendBytes,
-    portable::LowestBytes, portable::DotBytes;
+    portable::LowestBytes, portable::DotBytePairs, portable::SumHalves;
 
 JAX_EXT_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 JAX_EXT_INLINE Doubles MultiplyAdd(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }

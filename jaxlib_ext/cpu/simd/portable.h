@@ -99,16 +99,21 @@ JAX_EXT_INLINE auto LowestBytes(Words words) {
   return __builtin_convertvector(words, Like<uint8_t, Words>);
 }
 
-// Each lane's sum of four products, of an unsigned byte and a signed one. The first two must add up
-// within 16 bits, and so must the last two.
+// Each half of a lane gets the sum of two products, of an unsigned byte and a signed one. The sum
+// must fit in its signed 16 bits.
 template <class Words, class Integers>
-JAX_EXT_INLINE Integers DotBytes(Words unsigned_bytes, Integers signed_bytes) {
+JAX_EXT_INLINE Integers DotBytePairs(Words unsigned_bytes, Integers signed_bytes) {
   using Halves = Simd<uint16_t, sizeof(Words) / 2>;
   using Shorts = Simd<int16_t, sizeof(Words) / 2>;
   const auto a = BitCast<Halves>(unsigned_bytes), b = BitCast<Halves>(signed_bytes);
   const auto upper = [](Halves x) { return BitCast<Halves>(BitCast<Shorts>(x) >> 8); };
-  const auto pairs = BitCast<Words>((a & 0xff) * upper(b << 8) + (a >> 8) * upper(b));
-  return (BitCast<Integers>(pairs << 16) >> 16) + (BitCast<Integers>(pairs) >> 16);
+  return BitCast<Integers>((a & 0xff) * upper(b << 8) + (a >> 8) * upper(b));
+}
+// The sum of each lane's two signed halves.
+template <class Integers>
+JAX_EXT_INLINE Integers SumHalves(Integers halves) {
+  using Words = Simd<uint32_t, sizeof(Integers) / 4>;
+  return (BitCast<Integers>(BitCast<Words>(halves) << 16) >> 16) + (halves >> 16);
 }
 
 // These two move fewer bytes than a vector has, and touch no others. The rest loads as zeros.

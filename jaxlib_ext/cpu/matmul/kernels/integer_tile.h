@@ -9,6 +9,7 @@
 //   kWidth             the bits of a weight
 //   Load(bytes)        readies a vector of unsigned weights
 //   Add(a, weights, sums)  adds each lane's four products to its sum
+//   Finish(sums)       gives them as 32-bit integers, at the end of a run
 //   kOffset            what Add has subtracted from every weight, to make it signed
 #pragma once
 
@@ -25,6 +26,7 @@ struct IntegerProducts {
   static constexpr int kOffset = 0;
 
   static JAX_EXT_INLINE Bits<float> Load(Bits<float> bytes) { return bytes; }
+  static JAX_EXT_INLINE Integers Finish(Integers sums) { return sums; }
 };
 
 template <class Op, int Height, int Panels>
@@ -32,6 +34,8 @@ class IntegerTile {
   static constexpr int kVectors = Panels * kVectorsInPanel;
   static constexpr int kStepsInLine = 8 / Op::kWidth;
   static constexpr int kMiddle = 1 << (Op::kWidth - 1);
+  // The zero point that the sums start from. Weights of 4 bits usually bring their own.
+  static constexpr int kAssumedZero = Op::kWidth == 8 ? kMiddle : 0;
   static constexpr int kSummaryWords = sizeof(RunSummary) / sizeof(float);
   // Large tiles keep their totals in memory. Left to choose, GCC would put some sums there.
   static constexpr bool kTotalsFit = 2 * Height * kVectors <= kMostSums;
@@ -80,11 +84,11 @@ class IntegerTile {
     return summary;
   }
 
-  // The sums start with what a zero point in the middle of the range takes away.
+  // The sums start with what the assumed zero point takes away.
   JAX_EXT_INLINE void Start(const float* summary, int64_t stride) {
     EachPlace<Height, kVectors>([&](int row, int vector) __attribute__((always_inline)) {
       sums_[row][vector] =
-          Splat(SummaryAt(summary + row * stride).negated) * (kMiddle - Op::kOffset);
+          Splat(SummaryAt(summary + row * stride).negated) * (kAssumedZero - Op::kOffset);
     });
   }
 
@@ -140,14 +144,14 @@ class IntegerTile {
     const auto add = [&](auto has_zero_points) __attribute__((always_inline)) {
       JAX_EXT_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        Vector<float> shifts;
-        if constexpr (has_zero_points) shifts = ToFloats(groups.ZeroPoints(vector) - kMiddle);
+        const Integers zero_points = has_zero_points ? groups.ZeroPoints(vector) : Splat(kMiddle);
+        const Vector<float> shifts = ToFloats(zero_points - kAssumedZero);
         JAX_EXT_UNROLL
         for (int row = 0; row < Height; ++row) {
           const RunSummary own = SummaryAt(summary + row * stride);
-          Vector<float> sum = ToFloats(sums_[row][vector]);
+          Vector<float> sum = ToFloats(Op::Finish(sums_[row][vector]));
           // This is exact, because all of these are whole numbers below 2^24.
-          if constexpr (has_zero_points)
+          if constexpr (has_zero_points || kAssumedZero != kMiddle)
             sum = MultiplyAdd(shifts, ToFloats(Splat(own.negated)), sum);
           Vector<float>& total = totals.at[row][vector];
           total = MultiplyAdd(sum * scales[vector], Splat(own.scale), total);
