@@ -18,7 +18,7 @@ Partition::Partition(const RnnProblem& p, const Sequences& sequences, int lanes,
     : team_(team) {
   const int64_t count = sequences.count, vectors = Max(1, CeilDiv(p.units, lanes));
   const double gate_rows = static_cast<double>(p.traits.gates) * p.units;
-  const double weights = gate_rows * p.layers * p.directions * (p.inputs + p.outputs);
+  const double weights = p.WeightCount();
   // A few steps on weights that overflow one core's cache spend their time in reading them once.
   const int64_t first_reading = p.WeightBytes() > 0.75 * CoreCacheBytes() ? kRowsIfStreamed / 2 : 0;
   const double work =
