@@ -133,23 +133,30 @@ class SurpriseTest(harness.TestCase):
     self.assertEqual(jax_ext.explain(attend, x).calls[-1].backend, "blockwise")
 
   @parameterized.parameters(
-    ((1, 1, 1, 2), 60_000, "narrow queries"),
-    ((2000, 1, 1, 4), 1, "a softmax for each query"),
-    ((1, 8, 100, 4), 8, "setting up each head"),
+    ((1, 1, 1, 2), 60_000, None, "narrow queries"),
+    ((2000, 1, 1, 4), 1, None, "a softmax for each query"),
+    ((1, 6, 500, 4), 6, 30.0, "setting up each head"),
   )
-  def test_where_plain_attention_is_faster_the_kernel_must_be_named(self, shape, keys, reason):
+  def test_where_plain_attention_is_faster_the_kernel_must_be_named(self, shape, keys, cap, reason):
     query, key = np.ones(shape, np.float32), np.ones((shape[0], keys, *shape[2:]), np.float32)
-    (call,) = jax_ext.explain(nn.dot_product_attention, query, key, key, platform="cpu").calls
+    attend = functools.partial(nn.dot_product_attention, logits_soft_cap=cap)
+    (call,) = jax_ext.explain(attend, query, key, key, platform="cpu").calls
     self.assertEqual(call.backend, "xla")
     self.assertIn(reason, call.declined["cpu"])
-    named = functools.partial(nn.dot_product_attention, implementation="cpu")
+    named = functools.partial(attend, implementation="cpu")
     self.assertEqual(
       jax_ext.explain(named, query, key, key, platform="cpu").calls[0].backend, "cpu"
     )
 
   def test_mapped_examples_count_towards_that(self):
-    x = jax.ShapeDtypeStruct((20, 8, 100, 4), jnp.float32)
-    report = jax_ext.explain(jax.vmap(nn.dot_product_attention), x, x, x, platform="cpu")
+    for examples, expected in ((2, "cpu"), (2000, "xla")):
+      x = jax.ShapeDtypeStruct((examples, 1, 1, 4), jnp.float32)
+      report = jax_ext.explain(jax.vmap(nn.dot_product_attention), x, x, x, platform="cpu")
+      self.assertEqual(report.calls[0].backend, expected)
+
+  def test_many_small_heads_of_one_example_get_the_kernel(self):
+    x = jax.ShapeDtypeStruct((1, 8, 100, 4), jnp.float32)
+    report = jax_ext.explain(nn.dot_product_attention, x, x, x, platform="cpu")
     self.assertEqual(report.calls[0].backend, "cpu")
 
   def test_assert_fused_fails_without_the_plugin(self):

@@ -210,7 +210,7 @@ const Test far_keys("alibi_with_far_keys", [](Random& random) {
 }  // namespace
 
 Training DrawAttention(Random& random) {
-  const bool is_small = random.Chance(25);  // Many examples of small heads have their own kernel.
+  const bool is_small = random.Chance(25);  // Many small heads have their own kernel.
   const auto length = [&] {
     if (is_small) return random.Of({1, 2, 3, 5, 9, 17});
     return random.Of({0, 1, 3, 7, 8, 9, 16, 17, 33, 63, 64, 65, 130});
@@ -221,8 +221,12 @@ Training DrawAttention(Random& random) {
   };
   const bool decodes = random.Chance(35), trains = random.Chance(decodes ? 20 : 70),
              is_long = !is_small && random.Chance(20);
-  const int64_t batch = is_small ? random.Between(16, 35) : random.Between(1, 2);
-  const int64_t key_heads = random.Of({1, 1, 2, decodes ? 19 : 3});
+  const bool has_many_heads = is_small && random.Chance(40);
+  const int64_t batch = has_many_heads ? random.Between(1, 5)
+                        : is_small     ? random.Between(16, 35)
+                                       : random.Between(1, 2);
+  const int64_t key_heads = has_many_heads ? CeilDiv(random.Between(16, 35), batch)
+                                           : random.Of({1, 1, 2, decodes ? 19 : 3});
   const int64_t heads = key_heads * random.Of({1, 1, 2, 3});
   const int64_t queries = decodes ? random.Between(1, 2) : is_long && heads == 1 ? 300 : length();
   const int64_t keys = is_long ? random.Of({257, 600}) : length(), width = some_width();

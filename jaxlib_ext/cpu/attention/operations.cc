@@ -128,20 +128,29 @@ Tensor ReadGradient(Call& call, const char* name, const Tensor& operand,
   return call.Result(name, {p.compute}, {dims[0], dims[1], dims[2]}, Broadcast::kBatchAxes);
 }
 
-// A backward pass has at least the examples of its forward pass. So it never meets residuals from
-// `AttendSmallHeads` in a kernel that would round the logits otherwise.
+// Decoding reads its keys in place, while `AttendSmallHeads` transposes them for only a few rows.
+// These limits, in elements, are where the two were measured to break even.
+bool IsFasterToDecode(const AttentionProblem& p, double elements_in_head) {
+  constexpr double kFewRows = 4, kMostElements = 2048, kForAHead = 192, kForAnExample = 2048;
+  if (1.0 * p.queries * p.group > kFewRows) return false;
+  if (elements_in_head > kMostElements) return true;
+  return !p.d_output && p.key_heads * (elements_in_head - kForAHead) > kForAnExample;
+}
+
+// If this holds for a forward pass, it holds for the backward pass, which has at least as many
+// examples. So no kernel that would round the logits otherwise meets residuals from this one.
 bool HasSmallHeads(const Call& call, const AttentionProblem& p) {
-  constexpr int64_t kFullLanes = 16, kMostElements = 4096, kWorkForAnExample = 2048;
+  constexpr int64_t kFullLanes = 16, kMostElements = 4096, kMostWork = 32768;
   const bool takes_options = call.UsesOnly(
       {"query",         "key",          "value",         "bias",          "mask",
        "query_lengths", "key_lengths",  "key_starts",    "query_offsets", "left_window",
        "right_window",  "left_windows", "right_windows", "scale",         "gain",
        "output",        "row_max",      "row_sum",       "d_output",      "d_log_sum_exp"});
-  if (!takes_options) return false;
+  if (!takes_options || 1.0 * p.batch.size * p.key_heads < kFullLanes) return false;
   const double rows = 1.0 * p.queries * p.group, widths = p.width + p.value_width;
-  if (1.0 * p.batch.size * p.key_heads < kFullLanes) return false;
-  return rows * p.keys * p.width * p.value_width > 0 && (rows + p.keys) * widths <= kMostElements &&
-         rows * p.keys * (widths + 16) <= kWorkForAnExample * Min(p.batch.size, kFullLanes);
+  const double elements = (rows + p.keys) * widths, work = rows * p.keys * (widths + 16);
+  if (work == 0 || p.width == 0 || p.value_width == 0) return false;
+  return elements <= kMostElements && work <= kMostWork && !IsFasterToDecode(p, elements);
 }
 
 // The kernel takes each row's mean gradient from the output. That rounding is the same for all of

@@ -1,9 +1,10 @@
 // Both passes of attention for very small heads, where setting up a panel would cost more than the
 // arithmetic.
 //
-// Each lane is an example. A few heads are transposed into scratch as [position][head][column],
-// with one vector for each element, and all the work is then elementwise: a plain softmax for one
-// query row at a time. The backward pass recomputes that, and reads no residuals.
+// Each lane is an example or, where there are few of those, some heads of an example. A few heads
+// are transposed into scratch as [position][head][column], with one vector for each element, and
+// all the work is then elementwise: a plain softmax for one query row at a time. The backward pass
+// recomputes that, and reads no residuals.
 #include "jaxlib_ext/cpu/attention/kernels.h"
 #include "jaxlib_ext/cpu/attention/softmax.h"
 
@@ -13,27 +14,54 @@ namespace {
 constexpr int64_t kBlockElements = 512;  // Of queries, keys and values: about a first-level cache.
 constexpr double kTaskWork = 5e4, kWorkToPackAnExample = 200;
 
-bool IsShared(const AttentionProblem& p, const Tensor& tensor) {
+// Where an operand has its heads, after the batch axes. In a bias or a mask they come first.
+constexpr int kHeadAxis = 1, kHeadAxisOfBias = 0;
+
+// Narrow heads go together, to fill the squares that are transposed.
+int64_t HeadsInSquare(const AttentionProblem& p) { return CeilDiv(16, p.width); }
+
+int64_t KeyHeadsInLane(const AttentionProblem& p) {
+  if (p.batch.size >= kLanes<float>) return p.key_heads;
+  int64_t heads = Clamp(p.batch.size * p.key_heads / kLanes<float>, 1, HeadsInSquare(p));
+  while (p.key_heads % heads != 0) --heads;
+  return heads;
+}
+
+// Some of the lanes, which are numbered example by example.
+struct Lanes : Range {
+  int64_t in_example;
+};
+
+// Whether several lanes have the same elements of it.
+bool IsShared(const AttentionProblem& p, const Tensor& tensor, int head_axis,
+              int64_t lanes_in_example) {
   for (int axis = 0; tensor && axis < p.batch.rank; ++axis) {
     if (tensor.dims[axis] != p.batch.dims[axis]) return true;
   }
-  return false;
+  return tensor && tensor.dims[p.batch.rank + head_axis] < lanes_in_example;
 }
 
-// Where a tensor has each lane's example.
+// Where a tensor has each lane's example, from the lane's first head on.
 template <class T>
 class Examples {
  public:
-  void Assign(const AttentionProblem& p, const Tensor& tensor, Range examples) {
+  void Assign(const AttentionProblem& p, const Tensor& tensor, Lanes lanes, int head_axis) {
     if (!tensor) return;
-    first_ = tensor.Select(p.batch, examples.begin);
-    count_ = examples.size();
+    const int64_t in_example = lanes.in_example, first_example = lanes.begin / in_example;
+    first_ = tensor.Select(p.batch, first_example);
+    count_ = lanes.size();
     int64_t bytes = SizeOf(tensor.type);
     for (int axis = p.batch.rank; axis < tensor.rank; ++axis) bytes *= tensor.dims[axis];
-    const bool shared = IsShared(p, tensor);
+    const int64_t own_heads = tensor.dims[p.batch.rank + head_axis] / in_example;
+    const bool shared = IsShared(p, tensor, head_axis, in_example);
+    int64_t example = first_example, part = lanes.begin % in_example;
     for (int64_t lane = 0; lane < count_; ++lane) {
-      starts_[lane] =
-          shared ? tensor.Select(p.batch, examples.begin + lane).data : first_.data + lane * bytes;
+      char* const start = shared ? tensor.Select(p.batch, example).data
+                                 : first_.data + (example - first_example) * bytes;
+      starts_[lane] = start + part * own_heads * first_.stride[head_axis];
+      if (++part < in_example) continue;
+      part = 0;
+      ++example;
     }
     update_ = shared ? Update::kAdd : Update::kOverwrite;
   }
@@ -83,8 +111,7 @@ class Examples {
 
 int64_t HeadsInBlock(const AttentionProblem& p) {
   const int64_t elements = p.queries * p.group * p.width + p.keys * (p.width + p.value_width);
-  // Narrow heads go together anyway, to fill the squares that are transposed.
-  return Min(p.key_heads, Max(kBlockElements / elements, CeilDiv(16, p.width)));
+  return Min(KeyHeadsInLane(p), Max(kBlockElements / elements, HeadsInSquare(p)));
 }
 
 template <class T>
@@ -114,19 +141,19 @@ class ExamplesInLanes {
     mask_.values = arena.Take<V>(p.keys);
   }
 
-  void Run(Range examples) {
+  void Run(Lanes lanes) {
     const auto of = [&](const Tensor& tensor) {
       Examples<T> found;
-      found.Assign(p_, tensor, examples);
+      found.Assign(p_, tensor, lanes, kHeadAxis);
       return found;
     };
     const Examples<T> query = of(p_.query), key = of(p_.key), value = of(p_.value);
-    bias_.Assign(p_, p_.bias, examples);
-    mask_.Assign(p_, p_.mask, examples);
-    d_bias_.Assign(p_, p_.d.bias, examples);
-    if (!has_bounds_) FindBounds(examples);
-    for (int64_t first = 0; first < p_.key_heads; first += block_) {
-      key_heads_ = {first, Min(first + block_, p_.key_heads)};
+    bias_.Assign(p_, p_.bias, lanes);
+    mask_.Assign(p_, p_.mask, lanes);
+    d_bias_.Assign(p_, p_.d.bias, lanes, kHeadAxisOfBias);
+    if (!has_bounds_) FindBounds(lanes);
+    for (int64_t first = 0, end = p_.key_heads / lanes.in_example; first < end; first += block_) {
+      key_heads_ = {first, Min(first + block_, end)};
       query.Read(QueryPart(p_.width), queries_, p_.scale);
       key.Read(KeyPart(p_.width), keys_);
       value.Read(KeyPart(p_.value_width), values_);
@@ -163,8 +190,8 @@ class ExamplesInLanes {
     V* values;
     int64_t held, width;
 
-    void Assign(const AttentionProblem& p, const Tensor& tensor, Range range) {
-      examples.Assign(p, tensor, range);
+    void Assign(const AttentionProblem& p, const Tensor& tensor, Lanes lanes) {
+      examples.Assign(p, tensor, lanes, kHeadAxisOfBias);
       held = -1;
       width = tensor ? tensor.dims[tensor.rank - 1] : 0;
     }
@@ -183,13 +210,13 @@ class ExamplesInLanes {
   Part KeyPart(int64_t width) const { return {p_.keys, p_.key_heads, key_heads_, width}; }
 
   // All are clamped to sizes that a float holds exactly.
-  void FindBounds(Range examples) {
+  void FindBounds(Lanes lanes) {
     window_ = {p_.keys, -p_.queries};
     first_ = end_ = window_first_ = window_end_ = query_length_ = V{};
     has_bounds_ = !p_.query_lengths && !p_.query_offsets && !p_.left_windows && !p_.right_windows &&
                   !p_.key_starts && !p_.key_lengths;
-    for (int lane = 0; lane < examples.size(); ++lane) {
-      const KeyBounds bounds(p_, examples.begin + lane);
+    for (int lane = 0; lane < lanes.size(); ++lane) {
+      const KeyBounds bounds(p_, (lanes.begin + lane) / lanes.in_example);
       const int64_t first = Clamp(bounds.offset - bounds.left, -p_.queries, p_.keys);
       const int64_t end = Clamp(bounds.offset + bounds.right + 1, -p_.queries, p_.keys);
       window_ = {Min(window_.begin, first), Max(window_.end, end)};
@@ -345,16 +372,18 @@ class ExamplesInLanes {
 
 template <class T>
 void AttendSmallHeads(const AttentionProblem& p, const Team& team) {
+  const int64_t in_example = p.key_heads / KeyHeadsInLane(p);
   bool shares_gradient = false;
   const Tensor* const gradients[] = {&p.d.query, &p.d.key, &p.d.value, &p.d.bias};
   for (const Tensor* gradient : gradients) {
-    const bool shared = IsShared(p, *gradient);
-    if (*gradient && (shared || gradient == &p.d.bias))
-      std::memset(gradient->data, 0, gradient->Bytes());
+    const bool is_bias = gradient == &p.d.bias;
+    const bool shared = IsShared(p, *gradient, is_bias ? kHeadAxisOfBias : kHeadAxis, in_example);
+    if (*gradient && (shared || is_bias)) std::memset(gradient->data, 0, gradient->Bytes());
     shares_gradient |= shared;
   }
-  const double work = (ForwardWork(p) + kWorkToPackAnExample * p.batch.size) * (p.d_output ? 2 : 1);
-  const int64_t groups = CeilDiv(p.batch.size, kLanes<T>);
+  const int64_t all_lanes = p.batch.size * in_example;
+  const double work = (ForwardWork(p) + kWorkToPackAnExample * all_lanes) * (p.d_output ? 2 : 1);
+  const int64_t groups = CeilDiv(all_lanes, kLanes<T>);
   // One task adds to a shared gradient in one order.
   const int64_t tasks = shares_gradient ? 1 : Clamp(work / kTaskWork, 1, groups);
   const int workers = team.WorkersFor(work, tasks);
@@ -362,9 +391,9 @@ void AttendSmallHeads(const AttentionProblem& p, const Team& team) {
   team.Run(workers, 1, tasks, [&](int worker, int64_t, int64_t task) {
     ExamplesInLanes<T> lanes = workspaces[worker];
     const int64_t each = CeilDiv(groups, tasks) * kLanes<T>;
-    const int64_t end = Min(p.batch.size, (task + 1) * each);
+    const int64_t end = Min(all_lanes, (task + 1) * each);
     for (int64_t first = task * each; first < end; first += kLanes<T>) {
-      lanes.Run({first, Min(first + kLanes<T>, end)});
+      lanes.Run({{first, Min(first + kLanes<T>, end)}, in_example});
     }
   });
 }

@@ -15,9 +15,15 @@ from jax_ext._src.fused.cpu import CpuBackend
 from jax_ext._src.fused.operation import Arrays, Request, Shapes, sum_to
 
 _FEW_ROWS = 4  # For a key head. With no more, the kernels stream the keys, and set up less.
+_SMALL_HEAD = 4096  # The most elements in its queries, outputs, keys and values.
 _CHUNK = 64  # The queries in a term of the relative bias's gradient.
 # With these operands, the kernels may read only a few of the keys.
 _SKIPPING = {"key_lengths", "key_starts", "query_offsets", "page_table"}
+# The kernel for small heads takes these.
+_SIMPLE = {
+  *("query", "key", "value", "bias", "mask", "left_windows", "right_windows"),
+  *("query_lengths", "query_offsets", "key_lengths", "key_starts"),
+}
 
 
 class Cpu(CpuBackend[Problem]):
@@ -31,9 +37,14 @@ class Cpu(CpuBackend[Problem]):
     keys, key_heads = request.problem.key_count(operands), operands["key"].shape[-2]
     examples = request.examples * math.prod(batch)
     rows, groups = examples * queries * heads, examples * key_heads
-    # Small heads of many examples share vectors, and so their set-up.
-    setups = groups if examples < LANES // 2 else groups / LANES
+    # Many small heads share vectors, and so their set-up.
+    is_small = 2 * width * (queries * heads + keys * key_heads) <= _SMALL_HEAD * key_heads
+    is_simple = operands.keys() <= _SIMPLE and request.problem.soft_cap is None
+    setups = groups / LANES if is_small and is_simple and groups >= LANES else groups
     setup = Work(tasks=3 if queries * heads <= _FEW_ROWS * key_heads else 15)
+    # So do the heads of an example with few queries, in the forward pass.
+    panels = examples * ceil_div(queries * heads, LANES)
+    sweeps = setups if request.gradients else min(setups, panels)
     reads_all = not _SKIPPING & operands.keys() and request.problem.right_window is None
     each_key = Work(vectors=8 if request.gradients else 5) if reads_all else Work()
     arrays = Work(bytes=2 * 4 * width * (rows + groups * keys))
@@ -41,7 +52,7 @@ class Cpu(CpuBackend[Problem]):
       "the call": Work(calls=2 if request.gradients else 1),
       "setting up each head": setups * setup,
       "a softmax for each query": rows * Work(vectors=20),
-      "a whole vector for each key, with few and narrow queries": setups * keys * each_key,
+      "a whole vector for each key, with few and narrow queries": sweeps * keys * each_key,
       "reading the arrays": arrays,
     }
     largest = 4 * max(rows * width, groups * keys * width, rows * keys)
@@ -53,6 +64,8 @@ class Cpu(CpuBackend[Problem]):
       plain += groups * Work(tasks=6) + rows * Work(vectors=25) + 3 * arrays
     if {"mask", "bias"} & operands.keys():  # It takes another pass over the logits.
       plain += Work(handoffs=1, vectors=0.5 * rows * keys)
+    if not is_simple:  # The other options keep XLA from joining its passes.
+      plain += 8 * arrays
     return Estimate(kernel, plain)
 
   def scratch_bytes(self, problem: Problem, operands: Shapes, backward: bool) -> int:
