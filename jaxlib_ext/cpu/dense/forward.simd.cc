@@ -30,8 +30,9 @@ struct alignas(64) Held {
 
 Prefetch::Kind PrefetchFor(const DenseProblem& p) {
   if (p.rows > 1) return Prefetch::Kind::kNextBlock;
-  // An integer sum needs no others to hide its latency, since each run starts afresh.
-  if (p.format.rounds) return Prefetch::Kind::kOneStream;
+  // An integer sum needs no others to hide its latency, since each run starts afresh. With AVX2,
+  // though, several streams were measured to read memory faster than one.
+  if (p.format.rounds && sizeof(Vector<float>) == kCacheLine) return Prefetch::Kind::kOneStream;
   // One row in float32 does nothing but read, which the processor foresees by itself.
   return p.format.type == Type::kFloat32 ? Prefetch::Kind::kNothing : Prefetch::Kind::kNextBlock;
 }
