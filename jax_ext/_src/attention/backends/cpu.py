@@ -37,14 +37,13 @@ class Cpu(CpuBackend[Problem]):
     keys, key_heads = request.problem.key_count(operands), operands["key"].shape[-2]
     examples = request.examples * math.prod(batch)
     rows, groups = examples * queries * heads, examples * key_heads
-    # Many small heads share vectors, and so their set-up.
+    # Small heads share vectors, and so their set-up. Calls on many examples are priced so too,
+    # which keeps the larger ones from the memory that plain JAX would take.
     is_small = 2 * width * (queries * heads + keys * key_heads) <= _SMALL_HEAD * key_heads
     is_simple = operands.keys() <= _SIMPLE and request.problem.soft_cap is None
-    setups = groups / LANES if is_small and is_simple and groups >= LANES else groups
+    fills_lanes = examples >= LANES // 2 or (is_small and is_simple and groups >= LANES)
+    setups = groups / LANES if fills_lanes else groups
     setup = Work(tasks=3 if queries * heads <= _FEW_ROWS * key_heads else 15)
-    # So do the heads of an example with few queries, in the forward pass.
-    panels = examples * ceil_div(queries * heads, LANES)
-    sweeps = setups if request.gradients else min(setups, panels)
     reads_all = not _SKIPPING & operands.keys() and request.problem.right_window is None
     each_key = Work(vectors=8 if request.gradients else 5) if reads_all else Work()
     arrays = Work(bytes=2 * 4 * width * (rows + groups * keys))
@@ -52,7 +51,7 @@ class Cpu(CpuBackend[Problem]):
       "the call": Work(calls=2 if request.gradients else 1),
       "setting up each head": setups * setup,
       "a softmax for each query": rows * Work(vectors=20),
-      "a whole vector for each key, with few and narrow queries": sweeps * keys * each_key,
+      "a whole vector for each key, with few and narrow queries": setups * keys * each_key,
       "reading the arrays": arrays,
     }
     largest = 4 * max(rows * width, groups * keys * width, rows * keys)
@@ -64,8 +63,6 @@ class Cpu(CpuBackend[Problem]):
       plain += groups * Work(tasks=6) + rows * Work(vectors=25) + 3 * arrays
     if {"mask", "bias"} & operands.keys():  # It takes another pass over the logits.
       plain += Work(handoffs=1, vectors=0.5 * rows * keys)
-    if not is_simple:  # The other options keep XLA from joining its passes.
-      plain += 8 * arrays
     return Estimate(kernel, plain)
 
   def scratch_bytes(self, problem: Problem, operands: Shapes, backward: bool) -> int:
